@@ -1,0 +1,1 @@
+"""Device code. Nothing here imports torch."""

@@ -1,0 +1,124 @@
+"""The protocol between the GEMM and what is fused into it.
+
+A fusion is a frozen dataclass of compile-time choices. Its run-time arguments are a NamedTuple,
+`Arguments`, whose annotations tell the GEMM how to move each one. The caller fills that tuple with
+tensors, and `finish` receives it filled with the objects below. An argument left `None` stays
+`None`, so a plain `if` compiles its code away.
+
+The GEMM calls `finish` once for each `Tile`: 16 rows, held by one warp, across the columns of one
+CTA. `fragment.py` describes the values. A fusion never sees a barrier or shared memory.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
+
+if TYPE_CHECKING:
+    from cutlass import Int32
+
+    from normfuse.kernels.fragment import Fragment
+
+
+class ColumnVector(Protocol):
+    """An `[N]` input, such as a bias."""
+
+    def load(self, chunk: int) -> Fragment:
+        """Column values in fp32, zero past the end."""
+
+
+class InputTile(Protocol):
+    """An `[M, N]` input, such as a residual."""
+
+    def load(self, chunk: int) -> Fragment:
+        """The chunk in fp32, zero past the edges. Load each chunk once, in order."""
+
+
+class OutputTile(Protocol):
+    """An `[M, N]` output."""
+
+    def store(self, chunk: int, values: Fragment) -> None:
+        """Round `values` to the tensor's dtype and store what lies inside it."""
+
+
+class DepthVector(Protocol):
+    """A `[K]` input in `x`'s dtype, which arrives as `Piece.vector`. A fusion may have one."""
+
+
+class Piece(NamedTuple):
+    """16 columns of a tile's rows of `x`, on their way to the tensor cores."""
+
+    values: Fragment
+    """In `x`'s dtype, and zero past K."""
+    inside: Fragment | None
+    """Column values that mark the columns before K, or `None` if all are."""
+    vector: Fragment | None
+    """Column values from the fusion's `DepthVector`."""
+
+
+class InputScan(Protocol):
+    """Follows one tile's rows of `x` through the K loop."""
+
+    def visit(self, piece: Piece) -> Fragment:
+        """Read the piece, and return the values to multiply in its place."""
+
+
+class Tile(Protocol):
+    """The part of the product that one warp finishes."""
+
+    chunks: range
+    """The tile's column chunks. Taking them one at a time keeps register use down."""
+    columns: Int32 | int
+    """How many of the tile's columns lie inside the matrix. At least one does."""
+    width: int
+    """The length of a whole row, N."""
+    scan: Any
+    """What `Fusion.start_scan` returned for these rows."""
+
+    def accumulator(self, chunk: int, part: int = 0) -> Fragment:
+        """`x @ weight.T` in fp32. A paired fusion's second product is `part=1`."""
+
+    def masked(self, chunk: int, values: Fragment) -> Fragment:
+        """`values`, with zeros in the columns past N."""
+
+    def row_indices(self) -> Fragment:
+        """Row values with the index of each row. On the last tile they may exceed M."""
+
+    def gather_rows(self, *values: Fragment) -> Iterator[tuple[int, list[Fragment]]]:
+        """For each tile across the row, from the left: its column count and its row `values`."""
+
+    def reduce_rows(self, *lane_sums: Fragment) -> list[Fragment]:
+        """Complete each lane's partial sums to sums over the whole row, in a fixed order."""
+
+
+@dataclass(frozen=True)
+class Fusion(ABC):
+    """Work that rides on a GEMM."""
+
+    Arguments: ClassVar[type[Any]]
+    """A NamedTuple of `Float32` and the vectors and tiles above, each of them maybe `| None`."""
+
+    @property
+    def exchanged_values(self) -> int:
+        """How many values each `gather_rows` or `reduce_rows` takes: none, one or two."""
+        return 0
+
+    @property
+    def paired(self) -> bool:
+        """Whether two weights of one shape give two accumulators for each output column."""
+        return False
+
+    @property
+    def scans_input(self) -> bool:
+        """Whether `x` passes through registers, and through `start_scan`'s object, on its way."""
+        return False
+
+    def start_scan(self, leading: Sequence[Piece]) -> InputScan:
+        """Begin a tile. `leading` previews its first few pieces."""
+        raise NotImplementedError(f"{type(self).__name__} sets scans_input but has no start_scan")
+
+    @abstractmethod
+    def finish(self, tile: Tile, arguments: Any) -> None:
+        """Turn the tile's accumulator into the outputs."""

@@ -1,0 +1,1 @@
+"""The built-in fusions. None of them knows the architecture that it runs on."""

@@ -1,0 +1,177 @@
+"""What surrounds a consumer's K loop: fetching the fusion's inputs before, and running it after."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import cutlass.cute as cute
+from cutlass import Float32, Int32
+from cutlass.memory import SmemAllocator
+
+from normfuse.kernels.barrier import Barriers
+from normfuse.kernels.control import only_if
+from normfuse.kernels.fragment import DTYPES, ROWS
+from normfuse.kernels.reduce import ClusterExchange, GridExchange
+from normfuse.kernels.sm90.matrices import InputRing, OutputRing, StagedOutput, UnalignedMatrix
+from normfuse.kernels.sm90.spec import CONSUMER_WARPS, ITEM_BYTES, GemmSpec, Operand
+from normfuse.kernels.sm90.tile import TileOperand, WarpTile
+from normfuse.kernels.sm90.tma import tile_layout, tile_slots
+from normfuse.kernels.sm90.vectors import HeldVector, StagedVector
+from normfuse.kernels.sm90.walk import TileWalk
+
+
+class EpilogueMemory:
+    """The CTA's shared memory for epilogues, and its exchange."""
+
+    def __init__(self, spec: GemmSpec, smem: SmemAllocator, mailboxes: cute.Tensor | None) -> None:
+        buffers, watchdog = spec.buffers, spec.watchdog
+        self._chunk_shape = ROWS, buffers.chunk_width
+        self._output_slots = CONSUMER_WARPS * buffers.output_slots
+        self._output_item_bytes = spec.output_item_bytes
+        if spec.output_item_bytes:
+            self._outputs = self._allocate(smem, self._output_slots, spec.output_item_bytes)
+
+        count = CONSUMER_WARPS * buffers.input_slots
+        self.inputs = []
+        for operand in spec.staged_inputs:
+            item_bytes = ITEM_BYTES[operand.dtype]
+            memory = self._allocate(smem, count, item_bytes)
+            self.inputs.append(self._view(memory, operand, count, item_bytes))
+        if spec.staged_vectors:
+            layout = cute.make_layout((spec.tile_width, spec.staged_vectors, 2))
+            self.vectors = smem.allocate_tensor(Float32, layout, byte_alignment=16)
+
+        self.exchange: ClusterExchange | GridExchange | None = None
+        peers, values = spec.column_tiles, spec.fusion.exchanged_values
+        if spec.exchange == "cluster":
+            self.exchange = ClusterExchange(smem, CONSUMER_WARPS, peers, values, watchdog)
+        elif spec.exchange == "grid":
+            self.exchange = GridExchange(mailboxes, CONSUMER_WARPS, peers, watchdog)
+        self.loaded = [Barriers(smem, "input tile", count, watchdog) for _ in self.inputs]
+        for barriers in self.loaded:
+            barriers.initialize(lambda _: 1)
+
+    def _allocate(self, smem: SmemAllocator, slots: int, item_bytes: int) -> cute.Pointer:
+        return smem.allocate(slots * cute.size(self._chunk_shape) * item_bytes, byte_alignment=1024)
+
+    def _view(self, memory: cute.Pointer, operand: Operand, count: int, item: int) -> cute.Tensor:
+        dtype = DTYPES[operand.dtype]
+        layout = tile_layout(dtype, self._chunk_shape)
+        return tile_slots(memory, dtype, layout, count, cute.size(self._chunk_shape) * item)
+
+    def output_slots(self, operand: Operand) -> cute.Tensor:
+        return self._view(self._outputs, operand, self._output_slots, self._output_item_bytes)
+
+
+class Epilogue:
+    """One consumer warp's side of the fusion protocol."""
+
+    def __init__(
+        self,
+        spec: GemmSpec,
+        memory: EpilogueMemory,
+        walk: TileWalk,
+        arguments: Sequence[Sequence[Any]],
+        warp: Int32,
+    ) -> None:
+        self._spec, self._memory, self._walk, self._arguments = spec, memory, walk, arguments
+        self._warp, self._group = warp, warp // 4
+        config, buffers = spec.config, spec.buffers
+
+        self._vectors = [self._open_vectors(segment) for segment in range(len(spec.segments))]
+        self._staged = [[v for v in vs if isinstance(v, StagedVector)] for vs in self._vectors]
+        descriptors = self._select(0, "InputTile", by_tma=True)
+        self._rings = [
+            InputRing(*parts, warp * buffers.input_slots, buffers.input_slots)
+            for parts in zip(descriptors, memory.inputs, memory.loaded, strict=True)
+        ]
+        if isinstance(memory.exchange, ClusterExchange):
+            memory.exchange.join(warp, walk.rank_n, walk.rank_m * config.cluster_n)
+        elif memory.exchange:
+            team = walk.cluster // spec.column_blocks * config.cluster_m + walk.rank_m
+            memory.exchange.join(warp, walk.tile(0)[1], team)
+
+    def _select(self, segment: int, kind: str, by_tma: bool = False) -> list[Any]:
+        pairs = zip(self._spec.segments[segment].operands, self._arguments[segment], strict=True)
+        return [value for o, value in pairs if o and (o.kind, o.by_tma) == (kind, by_tma)]
+
+    def _open_vectors(self, segment: int) -> list[HeldVector | StagedVector]:
+        spec, vectors = self._spec, self._select(segment, "ColumnVector")
+        widths = spec.tile_width, spec.buffers.chunk_width
+        left = self._walk.tile(0)[1] * spec.tile_width
+        held = [HeldVector(vector, left, *widths) for vector in vectors[: spec.held_vectors]]
+        staged = [
+            StagedVector(vector, self._memory.vectors[None, index, self._group].iterator, *widths)
+            for index, vector in enumerate(vectors[spec.held_vectors :])
+        ]
+        return [*held, *staged]
+
+    def start(self, row: Int32, column: Int32) -> None:
+        """Begin fetching what the tile at this position will need."""
+        spec, config = self._spec, self._spec.config
+        self._column = self._segment_column = column
+        for tiles in spec.segment_tiles[:-1]:
+            self._segment_column -= (column >= tiles.stop) * len(tiles)
+
+        top = row * (config.tile_m // ROWS) + self._warp % 4
+        if not config.pingpong:
+            top += self._group * (4 * config.strips)
+        chunks = spec.tile_width // spec.buffers.chunk_width
+        self._positions = [
+            [(top + 4 * strip, self._segment_column * chunks + chunk) for chunk in range(chunks)]
+            for strip in range(config.strips)
+        ]
+        for ring in self._rings:
+            ring.start(self._positions)
+        for vectors in self._staged:
+            for vector in vectors:
+                vector.fetch(self._segment_column * spec.tile_width)
+
+    def finish(self, strips: Sequence[tuple[cute.Tensor, Any]]) -> None:
+        """Run the fusion on each of the warp's accumulator strips."""
+        spec = self._spec
+        for segment, tiles in enumerate(spec.segment_tiles):
+            with only_if(self._walk.within(self._column, tiles)):
+                self._publish(self._staged[segment])
+                operands = self._open_operands(segment)
+                for strip, positions in zip(strips, self._positions, strict=True):
+                    corner = positions[0][0], self._segment_column
+                    width = spec.segments[segment].width
+                    tile = WarpTile(spec, width, corner, strip, self._memory.exchange)
+                    placed = [
+                        TileOperand(operand, positions)
+                        if isinstance(operand, _MATRICES)
+                        else operand
+                        for operand in operands
+                    ]
+                    spec.fusion.finish(tile, spec.fusion.Arguments(*placed))
+
+    def _publish(self, vectors: Sequence[StagedVector]) -> None:
+        if not vectors:
+            return
+        # The first barrier waits for slower warps to finish with the previous tile's vectors.
+        cute.arch.barrier(barrier_id=1 + self._group, number_of_threads=128)
+        for vector in vectors:
+            vector.publish()
+        cute.arch.barrier(barrier_id=1 + self._group, number_of_threads=128)
+
+    def _open_operands(self, segment: int) -> list[Any]:
+        buffers = self._spec.buffers
+        vectors, rings = iter(self._vectors[segment]), iter(self._rings)
+        output_ring = OutputRing(self._warp * buffers.output_slots, buffers.output_slots)
+
+        def open_operand(operand: Operand | None, argument: Any) -> Any:
+            if operand is None or operand.kind in ("Float32", "DepthVector"):
+                return argument
+            if operand.kind == "ColumnVector":
+                return next(vectors)
+            if not operand.by_tma:
+                return UnalignedMatrix(argument, buffers.chunk_width)
+            if operand.kind == "InputTile":
+                return next(rings)
+            return StagedOutput(argument, self._memory.output_slots(operand), output_ring)
+
+        operands = self._spec.segments[segment].operands
+        return list(map(open_operand, operands, self._arguments[segment]))
+
+
+_MATRICES = InputRing, StagedOutput, UnalignedMatrix

@@ -1,0 +1,137 @@
+"""A consumer warpgroup's K loop. It holds one or two *strips* of 64 rows, each one WGMMA tall."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import cutlass.cute as cute
+from cutlass import Float32, Int32
+from cutlass.cute.nvgpu import OperandMajorMode, warp, warpgroup
+
+from normfuse.config import TILE_K
+from normfuse.kernels.control import only_if, runtime_range
+from normfuse.kernels.fragment import DTYPES, columns_below
+from normfuse.kernels.fusion import Piece
+from normfuse.kernels.sm90.spec import GemmSpec
+from normfuse.kernels.sm90.stages import Stages, Step
+
+_MMA_K = 16
+_PIECES = TILE_K // _MMA_K
+
+
+class MainLoop:
+    def __init__(self, spec: GemmSpec, stages: Stages, group: Int32) -> None:
+        self._spec, self._stages = spec, stages
+        config, scans = spec.config, spec.fusion.scans_input
+        self._strips = range(config.strips)
+        major = {False: OperandMajorMode.K, True: OperandMajorMode.MN}
+        self._instruction = warpgroup.MmaF16BF16Op(
+            DTYPES[spec.dtype],
+            Float32,
+            (64, config.tile_n, _MMA_K),
+            warpgroup.OperandSource.RMEM if scans else warpgroup.OperandSource.SMEM,
+            major[spec.x_transposed and not scans],
+            major[spec.weight_transposed],
+        )
+        mma = cute.make_tiled_mma(self._instruction)
+        own_rows = 0 if config.pingpong else group
+        sX = cute.local_tile(stages.sX, (64 * config.strips, TILE_K), (own_rows, 0, None))
+        self._tCrW = mma.make_fragment_B(mma.get_slice(0).partition_B(stages.sW))
+        self._accumulator_shape = mma.partition_shape_C((64 * config.strips, config.tile_n))
+        if scans:
+            atom = cute.make_copy_atom(
+                warp.LdMatrix8x8x16bOp(spec.x_transposed, 4), sX.element_type
+            )
+            self._x_copy = cute.make_tiled_copy_A(atom, mma)
+            self._tXsX = self._x_copy.get_slice(cute.arch.thread_idx()[0] % 128).partition_S(sX)
+            self._x_shape = mma.partition_shape_A((64 * config.strips, TILE_K))
+        else:
+            self._tCrX = mma.make_fragment_A(mma.get_slice(0).partition_A(sX))
+
+    def run(self, turn: Int32, hand_over: Callable[[], None]) -> list[tuple[cute.Tensor, Any]]:
+        """Compute a tile, calling `hand_over` once the tensor cores are about to come free.
+
+        Returns each strip's accumulator and, if the fusion scans `x`, its scan.
+        """
+        accumulator = cute.make_rmem_tensor(self._accumulator_shape, Float32)
+        scans: list[Any] = [None for _ in self._strips]
+        if self._spec.fusion.scans_input:
+            scans = self._multiply_from_registers(accumulator, turn, hand_over)
+        else:
+            self._multiply_from_shared(accumulator, turn)
+            hand_over()
+        warpgroup.wait_group(0)
+        self._stages.release(self._stages.step(turn, self._spec.k_steps - 1))
+        return [(accumulator[None, strip, 0], scans[strip]) for strip in self._strips]
+
+    def _steps(self) -> Iterator[tuple[Int32 | int, bool, int]]:
+        """For each K step: its number, whether it is the first, and its columns inside `x`."""
+        # The first step has its own code. Were it told apart at run time, ptxas would keep the
+        # accumulator's registers reserved throughout the epilogue, which then spills.
+        whole_steps, leftover = divmod(self._spec.depth, TILE_K)
+        yield 0, True, min(self._spec.depth, TILE_K)
+        if whole_steps > 1:
+            for k in runtime_range(1, whole_steps):
+                yield k, False, TILE_K
+        if whole_steps and leftover:
+            yield whole_steps, False, leftover
+
+    def _multiply(
+        self, accumulator: cute.Tensor, tCrX: cute.Tensor, step: Step, piece: int, first: bool
+    ) -> None:
+        atom = cute.make_mma_atom(self._instruction)
+        atom.set(warpgroup.Field.ACCUMULATE, piece > 0 or not first)
+        tCrW = self._tCrW[None, None, piece, step.weight_slot]
+        cute.gemm(atom, accumulator, tCrX, tCrW, accumulator)
+
+    def _multiply_from_shared(self, accumulator: cute.Tensor, turn: Int32) -> None:
+        stages = self._stages
+        for k, first, _ in self._steps():
+            step = stages.step(turn, k)
+            stages.wait(step)
+            warpgroup.fence()
+            for piece in range(_PIECES):
+                tCrX = self._tCrX[None, None, piece, step.stage]
+                self._multiply(accumulator, tCrX, step, piece, first)
+            warpgroup.commit_group()
+            if not first:
+                warpgroup.wait_group(1)
+                stages.release(stages.step(turn, k - 1))
+
+    def _multiply_from_registers(
+        self, accumulator: cute.Tensor, turn: Int32, hand_over: Callable[[], None]
+    ) -> list[Any]:
+        spec, stages = self._spec, self._stages
+        tCrX = cute.make_rmem_tensor(self._x_shape, DTYPES[spec.dtype])
+
+        def read(step: Step, piece: int, columns: int) -> list[Piece]:
+            target = self._x_copy.retile(tCrX)[None, None, piece]
+            cute.copy(self._x_copy, self._tXsX[None, None, piece, step.stage], target)
+            left = columns - piece * _MMA_K
+            inside = None if left >= _MMA_K else columns_below(left, _MMA_K)
+            vector = stages.read_vector(step, piece * _MMA_K, _MMA_K)
+            strips = [tCrX[None, strip, piece].load().reshape((2, 2, 2)) for strip in self._strips]
+            return [Piece(values, inside, vector) for values in strips]
+
+        for k, first, columns in self._steps():
+            step = stages.step(turn, k)
+            stages.wait(step)
+            with only_if(k == spec.k_steps - 1):
+                hand_over()
+            if first:
+                leading = [read(step, piece, columns) for piece in range(_PIECES)]
+                scans = [spec.fusion.start_scan(strip) for strip in zip(*leading, strict=True)]
+            # One half of the step multiplies while the other half's registers are filled.
+            for half in (range(_PIECES // 2), range(_PIECES // 2, _PIECES)):
+                for piece in half:
+                    views = leading[piece] if first else read(step, piece, columns)
+                    for strip, view in enumerate(views):
+                        operand = tCrX[None, strip, piece]
+                        operand.store(scans[strip].visit(view).reshape(operand.shape))
+                warpgroup.fence()
+                for piece in half:
+                    self._multiply(accumulator, tCrX[None, None, piece], step, piece, first)
+                warpgroup.commit_group()
+                warpgroup.wait_group(1)
+                if half.start == 0 and not first:
+                    stages.release(stages.step(turn, k - 1))
+        return scans

@@ -1,0 +1,161 @@
+"""How a fusion's tiles move between global memory and a warp's fragments.
+
+Each consumer warp has its own staging slots and issues its own TMA copies, so it needs no barrier
+with other warps. A *position* is the coordinate of a 16-row chunk among all those of the matrix.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Float32, Int32
+from cutlass.cute.nvgpu import CopyUniversalOp, warp
+
+from normfuse.kernels.barrier import Barriers
+from normfuse.kernels.control import Variable, end_basic_block, only_if
+from normfuse.kernels.fragment import (
+    ROWS,
+    Fragment,
+    first_column,
+    make_warp_copy,
+    row_offsets,
+    widen,
+)
+from normfuse.kernels.sm90.tma import Coordinate, TileCopy
+
+
+def _fragment_shape(width: int) -> tuple[int, int, int]:
+    return 2, 2, width // 8
+
+
+def _slot_copy(slots: cute.Tensor, matrix_operation: Any) -> cute.TiledCopy:
+    dtype = slots.element_type
+    if dtype.width == 16:
+        atom = cute.make_copy_atom(matrix_operation(False, 4), dtype)
+    else:
+        atom = cute.make_copy_atom(CopyUniversalOp(), dtype, num_bits_per_copy=64)
+    return make_warp_copy(atom, cute.size(slots, mode=[1]))
+
+
+def _share_with_tma() -> None:
+    """Order the warp's shared-memory accesses before the TMA copy that one lane issues next."""
+    cute.arch.fence_view_async_shared()
+    cute.arch.sync_warp()
+
+
+class InputRing:
+    """Streams an input's chunks through a warp's slots, as far ahead as there are slots."""
+
+    def __init__(
+        self, descriptor: Any, slots: cute.Tensor, loaded: Barriers, first_slot: Int32, depth: int
+    ) -> None:
+        self._copy, self._loaded = TileCopy(descriptor, slots), loaded
+        self._slots, self._first_slot, self._depth = slots, first_slot, depth
+        self._phases = Variable(Int32(0))
+
+    def start(self, strips: Sequence[Sequence[Coordinate]]) -> None:
+        """Begin fetching a tile's chunks, which `load` then returns in this order."""
+        self._positions = [position for strip in strips for position in strip]
+        self._taken = self._requested = 0
+        # Slots that hold a whole strip are refilled together, for the price of one fence.
+        self._batch = self._depth if self._depth == len(strips[0]) else 1
+        self._refill()
+        for position in self._positions[self._depth :]:
+            self._copy.prefetch(position)
+
+    def _refill(self) -> None:
+        free = range(self._requested, min(self._taken + self._depth, len(self._positions)))
+        if free:
+            _share_with_tma()
+            for index in free:
+                self._request(index)
+            self._requested = free.stop
+
+    def _request(self, index: int) -> None:
+        slot = self._first_slot + index % self._depth
+        tile = self._slots[None, None, 0]
+        self._loaded.expect(slot, cute.size(tile) * tile.element_type.width // 8)
+        self._copy.load(self._positions[index], slot, self._loaded[slot])
+
+    def load(self, position: Coordinate) -> Fragment:
+        index = self._taken
+        if index == len(self._positions) or position is not self._positions[index]:
+            raise RuntimeError("InputTile.load must take each chunk once, in order")
+        self._taken += 1
+        bit = index % self._depth
+        self._loaded.wait(self._first_slot + bit, (self._phases.value >> bit) & 1)
+        self._phases.value ^= 1 << bit
+
+        copy = _slot_copy(self._slots, warp.LdMatrix8x8x16bOp)
+        slot = self._slots[None, None, self._first_slot + bit]
+        source = copy.get_slice(cute.arch.lane_idx()).partition_S(slot)
+        registers = cute.make_rmem_tensor(source.shape, slot.element_type)
+        cute.copy(copy, source, registers)
+        if self._taken % self._batch == 0:
+            self._refill()
+        return widen(registers.load().reshape(_fragment_shape(cute.size(slot, mode=[1]))))
+
+
+class OutputRing:
+    """A warp's turn-taking over its output slots, which all of the outputs share."""
+
+    def __init__(self, first_slot: Int32, depth: int) -> None:
+        self._first_slot, self._depth, self._taken = first_slot, depth, 0
+
+    def acquire(self) -> Int32:
+        """The next slot, once the store that last used it has read it."""
+        # Every tile starts at slot 0, whichever slot the previous one ended on.
+        cute.arch.cp_async_bulk_wait_group(self._depth - 1 if self._taken else 0, read=True)
+        cute.arch.sync_warp()
+        self._taken += 1
+        return self._first_slot + (self._taken - 1) % self._depth
+
+
+class StagedOutput:
+    def __init__(self, descriptor: Any, slots: cute.Tensor, ring: OutputRing) -> None:
+        self._copy, self._slots, self._ring = TileCopy(descriptor, slots), slots, ring
+
+    def store(self, position: Coordinate, values: Fragment) -> None:
+        copy = _slot_copy(self._slots, warp.StMatrix8x8x16bOp)
+        targets = copy.get_slice(cute.arch.lane_idx()).partition_D(self._slots)
+        registers = cute.make_rmem_tensor(targets[None, None, None, 0].shape, targets.element_type)
+        registers.store(values.to(targets.element_type).reshape(registers.shape))
+        end_basic_block()
+        slot = self._ring.acquire()
+        cute.copy(copy, registers, targets[None, None, None, slot])
+        _share_with_tma()
+        self._copy.store(slot, position)
+
+
+class UnalignedMatrix:
+    """A matrix that TMA cannot address, read or written an element at a time."""
+
+    def __init__(self, matrix: cute.Tensor, chunk_width: int) -> None:
+        self._matrix, self._shape = matrix, _fragment_shape(chunk_width)
+
+    def _elements(self, position: Coordinate) -> Iterator[tuple[Any, Any]]:
+        """Each fragment coordinate with its element, inside a branch that checks the bounds."""
+        height, width = self._matrix.shape
+        rows = row_offsets() + position[0] * ROWS
+        left = position[1] * 8 * self._shape[2] + first_column()
+        for r in range(2):
+            row = self._matrix.iterator + cutlass.Int64(rows[r]) * self._matrix.stride[0] + left
+            columns = Int32(cutlass.select_(rows[r] < height, width - left, Int32(0)))
+            for j in range(self._shape[2]):
+                for c in range(2):
+                    with only_if(columns > 8 * j + c):
+                        yield (c, r, j), cute.make_tensor(row + (8 * j + c), 1)
+
+    def load(self, position: Coordinate) -> Fragment:
+        registers = cute.make_rmem_tensor(self._shape, self._matrix.element_type)
+        registers.fill(0)
+        for coordinate, element in self._elements(position):
+            registers[coordinate] = element[0]
+        return registers.load().to(Float32)
+
+    def store(self, position: Coordinate, values: Fragment) -> None:
+        rounded = cute.make_rmem_tensor(self._shape, self._matrix.element_type)
+        rounded.store(values.to(rounded.element_type))
+        for coordinate, element in self._elements(position):
+            element[0] = rounded[coordinate]

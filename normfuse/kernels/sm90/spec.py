@@ -1,0 +1,218 @@
+"""Everything that is compiled into a GEMM kernel, and what follows from it. Needs no DSL."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate
+from typing import Any, Literal
+
+from normfuse.config import TILE_K, GemmConfig
+from normfuse.kernels.fusion import Fusion
+from normfuse.kernels.sm90.schedule import Schedule
+
+CONSUMER_WARPS = 8
+SHARED_MEMORY_BYTES = 227 * 1024
+ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
+
+_BARRIER_BYTES = 1024
+_MAX_STAGES = 12
+_LONG_LIVED_REGISTERS = 176  # Of a consumer's 240. An epilogue needs the rest as it goes.
+_REGISTERS_PER_INPUT = 16
+_L2_WEIGHT_BYTES = 12 << 20
+
+Kind = Literal["ColumnVector", "DepthVector", "InputTile", "OutputTile", "Float32"]
+
+
+@dataclass(frozen=True)
+class Operand:
+    """One of a fusion's run-time arguments."""
+
+    kind: Kind
+    dtype: str = "float32"
+    by_tma: bool = False
+    """Tiles whose rows are not 16-byte aligned go straight between registers and global memory."""
+
+
+@dataclass(frozen=True)
+class Segment:
+    """The output columns of one weight, or of one pair, with the fusion's arguments for them."""
+
+    width: int
+    operands: tuple[Operand | None, ...]
+
+    def of_kind(self, kind: Kind) -> list[Operand]:
+        return [operand for operand in self.operands if operand and operand.kind == kind]
+
+
+@dataclass(frozen=True)
+class Buffers:
+    """How shared memory is divided."""
+
+    stages: int
+    chunk_width: int
+    input_slots: int
+    output_slots: int
+    resident_weight: bool
+    """The CTA keeps its whole slice of the weight, and only `x` moves through the stages."""
+
+
+@dataclass(frozen=True)
+class GemmSpec:
+    fusion: Fusion
+    config: GemmConfig
+    dtype: str
+    depth: int
+    segments: tuple[Segment, ...]
+    x_transposed: bool = False
+    weight_transposed: bool = False
+    watchdog: bool = False
+
+    def __str__(self) -> str:
+        widths = "+".join(str(segment.width) for segment in self.segments)
+        return f"GEMM with {self.fusion}, {self.dtype}, K={self.depth}, N={widths}, {self.config}"
+
+    def entry_point(self) -> tuple[Any, tuple[Any, ...]]:
+        """The function to compile, and stand-ins for its arguments."""
+        from normfuse.kernels.sm90.gemm import Gemm
+        from normfuse.kernels.sm90.signature import fake_arguments
+
+        return Gemm(self), fake_arguments(self)
+
+    @property
+    def k_steps(self) -> int:
+        return -(-self.depth // TILE_K)
+
+    @property
+    def parts(self) -> int:
+        return 2 if self.fusion.paired else 1
+
+    @property
+    def tile_width(self) -> int:
+        """Output columns per tile."""
+        return self.config.tile_n // self.parts
+
+    @cached_property
+    def segment_tiles(self) -> list[range]:
+        """The column tiles of each segment."""
+        counts = [-(-segment.width // self.tile_width) for segment in self.segments]
+        return [range(end - n, end) for n, end in zip(counts, accumulate(counts), strict=True)]
+
+    @property
+    def column_tiles(self) -> int:
+        return self.segment_tiles[-1].stop
+
+    @property
+    def column_blocks(self) -> int:
+        return self.column_tiles // self.config.cluster_n
+
+    @property
+    def exchange(self) -> Literal["cluster", "grid"] | None:
+        """How the tiles of a row reach each other."""
+        if not self.fusion.exchanged_values or self.column_tiles == 1:
+            return None
+        return "cluster" if self.column_blocks == 1 else "grid"
+
+    @property
+    def keeps_columns(self) -> bool:
+        """Whether each CTA must stay in one column of tiles."""
+        return self.exchange is not None or self.buffers.resident_weight
+
+    @cached_property
+    def schedule(self) -> Schedule:
+        weight_bytes = 2 * self.depth * self.column_tiles * self.config.tile_n
+        block_rows = self.config.tile_m * self.config.cluster_m
+        row_by_row = self.keeps_columns or weight_bytes <= _L2_WEIGHT_BYTES
+        return Schedule(block_rows, self.column_blocks, 1 if row_by_row else 2048 // block_rows)
+
+    def clusters(self, capacity: int) -> int:
+        """How many clusters to launch at most, where `capacity` fit on the GPU."""
+        return capacity - capacity % self.column_blocks if self.keeps_columns else capacity
+
+    def mailbox_words(self, clusters: int) -> int:
+        """The int64 workspace of the grid exchange: two words for each consumer thread."""
+        return clusters * self.config.cluster_size * CONSUMER_WARPS * 32 * 2
+
+    @cached_property
+    def staged_inputs(self) -> list[Operand]:
+        return [operand for operand in self.segments[0].of_kind("InputTile") if operand.by_tma]
+
+    @cached_property
+    def output_item_bytes(self) -> int:
+        outputs = [
+            operand for segment in self.segments for operand in segment.of_kind("OutputTile")
+        ]
+        return max((ITEM_BYTES[operand.dtype] for operand in outputs if operand.by_tma), default=0)
+
+    @cached_property
+    def depth_vector_index(self) -> int | None:
+        kinds = [operand and operand.kind for operand in self.segments[0].operands]
+        return kinds.index("DepthVector") if "DepthVector" in kinds else None
+
+    @cached_property
+    def held_vectors(self) -> int:
+        """How many of the column vectors, from the first, stay in registers."""
+        stays_in_column = self.column_blocks == 1 or self.exchange
+        if not stays_in_column or len(self.segments) > 1 or self.fusion.scans_input:
+            return 0
+        spare = _LONG_LIVED_REGISTERS - self.config.strips * self.config.tile_n // 2
+        spare -= _REGISTERS_PER_INPUT * len(self.segments[0].of_kind("InputTile"))
+        vectors = self.segments[0].of_kind("ColumnVector")
+        registers = accumulate(self.tile_width * ITEM_BYTES[v.dtype] // 16 for v in vectors)
+        return sum(total <= spare for total in registers)
+
+    @cached_property
+    def staged_vectors(self) -> int:
+        most = max(len(segment.of_kind("ColumnVector")) for segment in self.segments)
+        return most - self.held_vectors
+
+    def shared_bytes(self, buffers: Buffers) -> int:
+        config = self.config
+        weight_slots = self.k_steps if buffers.resident_weight else buffers.stages
+        main_loop = 2 * TILE_K * (config.tile_m * buffers.stages + config.tile_n * weight_slots)
+        input_item_bytes = sum(ITEM_BYTES[operand.dtype] for operand in self.staged_inputs)
+        slot_items = CONSUMER_WARPS * 16 * buffers.chunk_width
+        staging = slot_items * (
+            buffers.input_slots * input_item_bytes + buffers.output_slots * self.output_item_bytes
+        )
+        vectors = 2 * self.staged_vectors * self.tile_width * 4
+        if self.depth_vector_index is not None:
+            vectors += 2 * TILE_K * (buffers.stages + 1)
+        inbox_rows = 2 * CONSUMER_WARPS * 16 * config.cluster_n if self.exchange == "cluster" else 0
+        inbox = inbox_rows * self.fusion.exchanged_values * 4
+        return main_loop + staging + vectors + inbox + _BARRIER_BYTES
+
+    def _fits(self, buffers: Buffers) -> bool:
+        return self.shared_bytes(buffers) <= SHARED_MEMORY_BYTES
+
+    @cached_property
+    def buffers(self) -> Buffers:
+        item_bytes = [self.output_item_bytes, *(ITEM_BYTES[o.dtype] for o in self.staged_inputs)]
+        roomy = self.config.strips * self.config.tile_n <= 256 and max(item_bytes) < 4
+        widths = (32, 64) if roomy and self.tile_width % 64 == 0 else (32,)
+        may_keep_weight = self.config.cluster_m == 1 and self.column_blocks == 1
+        least = [Buffers(2, width, 1, 1, False) for width in widths]
+        if may_keep_weight:
+            least += [Buffers(4, width, self.tile_width // width, 2, True) for width in widths]
+        options = [self._grown(buffers) for buffers in least if self._fits(buffers)]
+        if not options:
+            raise ValueError(f"config: {self.config} needs more shared memory than an SM has")
+        return max(options, key=lambda b: (b.resident_weight, min(b.stages, 6), b.chunk_width))
+
+    def _grown(self, buffers: Buffers) -> Buffers:
+        """Spend the shared memory that is left, in order of measured benefit."""
+        for field, goal in (
+            ("stages", 3),
+            ("output_slots", 2),
+            ("input_slots", 2),
+            ("stages", 4),
+            ("input_slots", self.tile_width // buffers.chunk_width),
+            ("stages", _MAX_STAGES),
+            ("output_slots", 4),
+        ):
+            while getattr(buffers, field) < goal:
+                grown = replace(buffers, **{field: getattr(buffers, field) + 1})
+                if not self._fits(grown):
+                    break
+                buffers = grown
+        return buffers

@@ -1,0 +1,162 @@
+"""The ring of shared-memory stages through which `x` and the weight reach the tensor cores.
+
+    producer:  wait empty[s] -> TMA into stage s -> the bytes complete full[s]
+    consumers: wait full[s]  -> WGMMA            -> arrive on empty[s]
+
+CTAs across a cluster's row share their tile of `x`, and those down a column share the weight's.
+For each stage one of them is the *sender*, and multicasts the whole tile. Taking turns by stage,
+instead of cutting tiles up, works for any cluster size, and a consumer reports to three CTAs at
+most: its own and the two senders.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Int32, Uint32
+from cutlass.memory import SmemAllocator
+
+from normfuse.config import TILE_K
+from normfuse.kernels.barrier import Barriers
+from normfuse.kernels.control import only_if, runtime_range
+from normfuse.kernels.fragment import DTYPES, Fragment, load_columns
+from normfuse.kernels.sm90.spec import GemmSpec
+from normfuse.kernels.sm90.tma import TileCopy, tile_layout, tile_slots
+from normfuse.kernels.sm90.walk import TileWalk
+
+_PREFETCH_STEPS = 8
+
+
+class Step(NamedTuple):
+    """Where one K step lives in the ring."""
+
+    stage: Int32
+    phase: Int32
+    weight_slot: Int32
+
+
+class Stages:
+    def __init__(self, spec: GemmSpec, smem: SmemAllocator, walk: TileWalk) -> None:
+        self._spec, self._walk = spec, walk
+        config, buffers, dtype = spec.config, spec.buffers, DTYPES[spec.dtype]
+        self._x_bytes, self._weight_bytes = 2 * TILE_K * config.tile_m, 2 * TILE_K * config.tile_n
+
+        x_memory = smem.allocate(buffers.stages * self._x_bytes, byte_alignment=1024)
+        x_layout = tile_layout(dtype, (config.tile_m, TILE_K), spec.x_transposed)
+        self.sX = tile_slots(x_memory, dtype, x_layout, buffers.stages, self._x_bytes)
+
+        slots = spec.k_steps if buffers.resident_weight else buffers.stages
+        weight_memory = smem.allocate(slots * self._weight_bytes, byte_alignment=1024)
+        whole = tile_layout(dtype, (config.tile_n, TILE_K), spec.weight_transposed)
+        self.sW = tile_slots(weight_memory, dtype, whole, slots, self._weight_bytes)
+        # A pair's tiles are loaded one after the other, and multiplied as one.
+        part = tile_layout(dtype, (spec.tile_width, TILE_K), spec.weight_transposed)
+        self._sW_parts = tile_slots(
+            weight_memory, dtype, part, slots * spec.parts, self._weight_bytes // spec.parts
+        )
+
+    def allocate_small_parts(self, smem: SmemAllocator) -> None:
+        """Apart from the tiles, so that no padding is lost to their alignment."""
+        spec = self._spec
+        self._sVector = None
+        if spec.depth_vector_index is not None:
+            layout = cute.make_layout((1, TILE_K, spec.buffers.stages), stride=(TILE_K, 1, TILE_K))
+            self._sVector = smem.allocate_tensor(DTYPES[spec.dtype], layout, byte_alignment=128)
+        self._full = Barriers(smem, "full", spec.buffers.stages, spec.watchdog)
+        self._empty = Barriers(smem, "empty", spec.buffers.stages, spec.watchdog)
+        self._full.initialize(lambda _: 1)
+        self._empty.initialize(self._reports_expected)
+
+    def _reports_expected(self, stage: Int32) -> Int32:
+        config, rank = self._spec.config, self._walk.rank
+        ctas = Int32(1)
+        for sender, audience in zip(
+            self._senders(stage), (config.cluster_n, config.cluster_m), strict=True
+        ):
+            if audience > 1:
+                ctas += Int32(sender == rank) * audience
+        return ctas * (4 if config.pingpong else 8)
+
+    def _senders(self, stage: Int32) -> tuple[Int32, Int32]:
+        """The ranks that send `x` and the weight to this CTA's `stage`."""
+        config, walk = self._spec.config, self._walk
+        across = Int32(Uint32(stage) % config.cluster_n)
+        down = Int32(Uint32(stage) % config.cluster_m)
+        return walk.rank_m * config.cluster_n + across, down * config.cluster_n + walk.rank_n
+
+    def step(self, turn: Int32, k: Int32 | int) -> Step:
+        """Step `k` of the CTA's tile number `turn`."""
+        buffers = self._spec.buffers
+        count = Uint32(turn * self._spec.k_steps + k)
+        stage, lap = Int32(count % buffers.stages), Int32(count // buffers.stages)
+        return Step(stage, lap & 1, Int32(k) if buffers.resident_weight else stage)
+
+    def wait(self, step: Step) -> None:
+        self._full.wait(step.stage, step.phase)
+
+    def read_vector(self, step: Step, left: int, width: int) -> Fragment | None:
+        """Column values from the step's slice of the fusion's `DepthVector`, if it has one."""
+        if self._sVector is None:
+            return None
+        return load_columns(self._sVector[0, None, step.stage], left, width)
+
+    def release(self, step: Step) -> None:
+        """Report, for the calling warp, that the step has been read."""
+        config, lane = self._spec.config, cute.arch.lane_idx()
+        if config.cluster_size == 1:
+            self._empty.arrive(step.stage)
+            return
+        audiences = config.cluster_n, config.cluster_m
+        senders = [s for s, n in zip(self._senders(step.stage), audiences, strict=True) if n > 1]
+        rank = self._walk.rank
+        for index, sender in enumerate(senders, start=1):
+            rank = Int32(cutlass.select_(lane == index, sender, rank))
+        with only_if(lane <= len(senders)):
+            cute.arch.mbarrier_arrive(self._empty[step.stage], rank)
+
+    def produce(self, x: Any, weights: Sequence[Any], vector: Any) -> None:
+        """The producer warp's whole life, given the TMA descriptors."""
+        spec, config, walk = self._spec, self._spec.config, self._walk
+        x_copy = TileCopy(x, self.sX)
+        weight_copies = [TileCopy(weight, self._sW_parts) for weight in weights]
+        vector_copy = None if vector is None else TileCopy(vector, self._sVector)
+        step_bytes = self._x_bytes + (0 if vector is None else 2 * TILE_K)
+        x_mask = weight_mask = None
+        if config.cluster_n > 1:
+            x_mask = Int32((1 << config.cluster_n) - 1) << (walk.rank_m * config.cluster_n)
+        if config.cluster_m > 1:
+            first_column = sum(
+                1 << rank for rank in range(0, config.cluster_size, config.cluster_n)
+            )
+            weight_mask = Int32(first_column) << walk.rank_n
+
+        for turn in runtime_range(0, walk.turns):
+            row, column = walk.tile(turn)
+            needs_weight = turn == 0 if spec.buffers.resident_weight else True
+            for k in runtime_range(0, spec.k_steps):
+                step = self.step(turn, k)
+                x_sender, weight_sender = self._senders(step.stage)
+                full = self._full[step.stage]
+                self._empty.wait(step.stage, step.phase ^ 1)
+                self._full.expect(step.stage, step_bytes + needs_weight * self._weight_bytes)
+                with only_if(x_mask is None or x_sender == walk.rank):
+                    x_copy.load((row, k), step.stage, full, x_mask)
+                with only_if(needs_weight if weight_mask is None else weight_sender == walk.rank):
+                    for index, copy in enumerate(weight_copies):
+                        tiles = spec.segment_tiles[index // spec.parts]
+                        slot = step.weight_slot * spec.parts + index % spec.parts
+                        with only_if(walk.within(column, tiles)):
+                            copy.load((column - tiles.start, k), slot, full, weight_mask)
+                if vector_copy:
+                    vector_copy.load((0, k), step.stage, full)
+                if spec.column_tiles > 1:
+                    self._prefetch(x_copy, turn, k, column)
+
+    def _prefetch(self, x_copy: TileCopy, turn: Int32, k: Int32, column: Int32) -> None:
+        """Where CTAs share `x`, their stages hold too little of it to cover DRAM's latency."""
+        spec, walk = self._spec, self._walk
+        ahead = Uint32(k + min(spec.k_steps, _PREFETCH_STEPS))
+        turn, k = turn + Int32(ahead // spec.k_steps), Int32(ahead % spec.k_steps)
+        with only_if((turn < walk.turns) & (k % spec.column_tiles == column)):
+            x_copy.prefetch((walk.tile(turn)[0], k))

@@ -1,0 +1,85 @@
+"""Swizzled shared-memory tiles, and the TMA copies that fill and drain them."""
+
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Int32
+from cutlass.cute.nvgpu import cpasync, warpgroup
+
+Coordinate = tuple[Int32 | int, Int32 | int]
+
+
+def tile_layout(
+    dtype: type[cutlass.Numeric], shape: tuple[int, int], transposed: bool = False
+) -> cute.ComposedLayout:
+    """The layout of one tile, with the widest swizzle that its contiguous dimension allows."""
+    contiguous_bytes = shape[0 if transposed else 1] * dtype.width // 8
+    name = f"{'MN' if transposed else 'K'}_SW{128 if contiguous_bytes % 128 == 0 else 64}"
+    atom = warpgroup.make_smem_layout_atom(warpgroup.SmemLayoutAtomKind[name], dtype)
+    return cute.tile_to_shape(atom, shape, order=(1, 0) if transposed else (0, 1))
+
+
+def tile_slots(
+    memory: cute.Pointer,
+    dtype: type[cutlass.Numeric],
+    layout: cute.ComposedLayout,
+    count: int,
+    slot_bytes: int,
+) -> cute.Tensor:
+    """View `memory` as `(rows, columns, count)`: tiles that lie `slot_bytes` apart."""
+    slots = cute.make_layout(count, stride=slot_bytes * 8 // dtype.width)
+    pointer = cute.recast_ptr(memory, layout.inner, dtype=dtype)
+    return cute.make_tensor(pointer, cute.append(layout.outer, slots))
+
+
+def describe(
+    operation: Any, matrix: cute.Tensor, shape: tuple[int, int], transposed: bool = False
+) -> tuple[cute.CopyAtom, cute.Tensor]:
+    """On the host, build the descriptor for moving tiles of `shape` to or from `matrix`."""
+    layout = tile_layout(matrix.element_type, shape, transposed)
+    atom, coordinates = cpasync.make_tiled_tma_atom(operation, matrix, layout, shape)
+    return atom, coordinates
+
+
+def describe_vector(vector: cute.Tensor, width: int) -> tuple[cute.CopyAtom, cute.Tensor]:
+    """The same for loading a vector, as a matrix of one row, in unswizzled slices."""
+    matrix = cute.make_tensor(
+        vector.iterator, cute.make_layout((1, vector.shape[0]), stride=(0, 1))
+    )
+    layout = cute.make_layout((1, width), stride=(width, 1))
+    operation = cpasync.CopyBulkTensorTileG2SOp()
+    atom, coordinates = cpasync.make_tiled_tma_atom(operation, matrix, layout, (1, width))
+    return atom, coordinates
+
+
+class TileCopy:
+    """Copies between a matrix's tiles and shared-memory slots. A whole warp makes each call."""
+
+    def __init__(self, descriptor: tuple[cute.CopyAtom, cute.Tensor], slots: cute.Tensor) -> None:
+        self._atom, coordinates = descriptor
+        shape = cute.size(slots, mode=[0]), cute.size(slots, mode=[1])
+        tiles = cute.local_tile(coordinates, shape, (None, None))
+        self._slots, self._tiles = cpasync.tma_partition(
+            self._atom,
+            0,
+            cute.make_layout(1),
+            cute.group_modes(slots, 0, 2),
+            cute.group_modes(tiles, 0, 2),
+        )
+
+    def load(
+        self, tile: Coordinate, slot: Int32 | int, barrier: cute.Pointer, mask: Int32 | None = None
+    ) -> None:
+        """Start a load, into the same slot of every CTA in `mask` if there is one."""
+        multicast = {} if mask is None else {"mcast_mask": cutlass.Int16(mask)}
+        source, target = self._tiles[None, *tile], self._slots[None, slot]
+        cute.copy(self._atom, source, target, tma_bar_ptr=barrier, **multicast)
+
+    def prefetch(self, tile: Coordinate) -> None:
+        """Start bringing a tile into L2."""
+        cute.prefetch(self._atom, self._tiles[None, *tile])
+
+    def store(self, slot: Int32 | int, tile: Coordinate) -> None:
+        cute.copy(self._atom, self._slots[None, slot], self._tiles[None, *tile])
+        cute.arch.cp_async_bulk_commit_group()

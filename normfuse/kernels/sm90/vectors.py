@@ -1,0 +1,67 @@
+"""The two places where a consumer keeps its tile's slice of a column vector.
+
+WGMMA leaves shared memory little spare bandwidth, so a vector lives in registers where the CTA
+never changes columns and there is room. Either way it keeps its own dtype until it is used.
+"""
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Int32
+
+from normfuse.kernels.control import only_if
+from normfuse.kernels.fragment import (
+    Fragment,
+    first_column,
+    from_scalars,
+    load_columns,
+    pinned,
+    widen,
+)
+
+
+def _clamped(vector: cute.Tensor, column: Int32) -> cutlass.Numeric:
+    return vector[cutlass.min(column, vector.shape[0] - 1)]
+
+
+def _zero_past_end(vector: cute.Tensor, column: Int32, value: cutlass.Numeric) -> cutlass.Numeric:
+    dtype = vector.element_type
+    return dtype(cutlass.select_(column < vector.shape[0], value, dtype(0)))
+
+
+class HeldVector:
+    """Loaded into each thread's registers, once."""
+
+    def __init__(self, vector: cute.Tensor, left: Int32, width: int, chunk_width: int) -> None:
+        def chunk(first: Int32) -> Fragment:
+            columns = [first + j + c for j in range(0, chunk_width, 8) for c in range(2)]
+            values = [_zero_past_end(vector, n, _clamped(vector, n)) for n in columns]
+            return from_scalars(values, (2, 1, chunk_width // 8))
+
+        self._chunks = [chunk(left + first_column() + n) for n in range(0, width, chunk_width)]
+
+    def load(self, chunk: int) -> Fragment:
+        # Unpinned, it would be widened once, ahead of the loop, into twice the registers.
+        return widen(pinned(self._chunks[chunk]))
+
+
+class StagedVector:
+    """Copied to the warpgroup's shared memory for each tile."""
+
+    def __init__(self, vector: cute.Tensor, memory: cute.Pointer, width: int, chunk_width: int):
+        self._vector, self._width, self._chunk_width = vector, width, chunk_width
+        self._shared = cute.make_tensor(cute.recast_ptr(memory, dtype=vector.element_type), width)
+        thread = cute.arch.thread_idx()[0] % 128
+        self._columns = [thread + first for first in range(0, width, 128)]
+
+    def fetch(self, left: Int32) -> None:
+        """Start reading the slice. Nothing touches the values until the K loop has hidden that."""
+        self._left = left
+        self._fetched = [_clamped(self._vector, left + column) for column in self._columns]
+
+    def publish(self) -> None:
+        for column, value in zip(self._columns, self._fetched, strict=True):
+            with only_if(self._width % 128 == 0 or column < self._width):
+                self._shared[column] = _zero_past_end(self._vector, self._left + column, value)
+
+    def load(self, chunk: int) -> Fragment:
+        return widen(load_columns(self._shared, chunk * self._chunk_width, self._chunk_width))
