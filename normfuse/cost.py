@@ -1,0 +1,145 @@
+"""A model of how long a GEMM takes on Hopper, fused or not. Times are in microseconds.
+
+The constants are cycle counts measured inside the kernel. None depends on a problem's shape.
+"""
+
+from typing import Literal, NamedTuple
+
+from normfuse.config import TILE_K, GemmConfig
+from normfuse.hardware import Hardware
+
+_CYCLES_PER_MICROSECOND = 1750
+_MULTIPLY_ADDS_PER_CYCLE = 2048  # Of one SM.
+_SM_INTAKE_BYTES_PER_CYCLE = 61
+_STEP_LATENCY_CYCLES = 290
+_SCANNED_STEP_LATENCY_CYCLES = 480
+_RESIDENT_WEIGHT_BYTES = 128 * 1024
+_ACHIEVED_BANDWIDTH = 0.86
+_LAUNCH = 3.0
+_CUBLAS_EFFICIENCY = 0.92
+_CUBLAS_UNALIGNED_EFFICIENCY = 0.35
+
+
+class Problem(NamedTuple):
+    """A GEMM of `[rows, depth]` by one weight for each width, and the work around it."""
+
+    rows: int
+    depth: int
+    widths: tuple[int, ...]
+    reduces_rows: bool = False
+    """A norm follows the GEMM."""
+    scan: str | None = None
+    """The norm before the GEMM: `"rms"` or `"layer"`."""
+    input_bytes: int = 0
+    """What the epilogue reads for each output element."""
+    output_bytes: int = 2
+    activated: bool = False
+    paired: bool = False
+    """Each width stands for the two weights of a gated activation."""
+    folds: bool = False
+    """The fused route first makes a pass over the weights."""
+
+    @property
+    def weight_rows(self) -> int:
+        return sum(self.widths) * (1 + self.paired)
+
+    def column_tiles(self, config: GemmConfig) -> int:
+        return sum(_ceil_div(width * (1 + self.paired), config.tile_n) for width in self.widths)
+
+    def exchange(self, config: GemmConfig) -> Literal["cluster", "grid"] | None:
+        tiles = self.column_tiles(config)
+        if not self.reduces_rows or tiles == 1:
+            return None
+        return "cluster" if tiles == config.cluster_n else "grid"
+
+
+def fused_time(problem: Problem, config: GemmConfig, gpu: Hardware) -> float:
+    column_blocks = problem.column_tiles(config) // config.cluster_n
+    clusters, exchange = gpu.capacity(config.cluster_size), problem.exchange(config)
+    if exchange:
+        clusters -= clusters % column_blocks
+    blocks = _ceil_div(problem.rows, config.tile_m * config.cluster_m) * column_blocks
+    turns = _ceil_div(blocks, clusters)
+
+    main_loop = _ceil_div(problem.depth, TILE_K) * _step_cycles(problem, config, column_blocks)
+    epilogue = _epilogue_cycles(problem, config)
+    if config.pingpong:
+        # Beside the other warpgroup's K loop an epilogue is slower, and slows that loop a little.
+        period = max(main_loop + epilogue / 10, (main_loop + 1.4 * epilogue) / 2)
+        cycles = (turns - 1) * period + main_loop + epilogue
+    else:
+        cycles = turns * (main_loop + 0.6 * epilogue) + 0.4 * epilogue
+
+    tile_bytes = sum(problem.widths) * (problem.input_bytes + problem.output_bytes)
+    memory = _streaming(_operand_bytes(problem) + problem.rows * tile_bytes, gpu)
+    helpers = (exchange == "grid") * _LAUNCH / 2
+    if problem.folds:
+        helpers += _LAUNCH + _streaming(4 * problem.weight_rows * problem.depth, gpu)
+    if problem.depth % 8:  # The operands are copied to rows that TMA can address.
+        helpers += 2 * _LAUNCH + 3 * _streaming(_operand_bytes(problem), gpu)
+    return _LAUNCH + _overlapped(cycles / _CYCLES_PER_MICROSECOND, memory) + helpers
+
+
+def split_time(problem: Problem, gpu: Hardware) -> float:
+    """cuBLAS, with one kernel for each norm or activation."""
+    aligned = not any(size % 8 for size in (problem.depth, *problem.widths))
+    efficiency = _CUBLAS_EFFICIENCY if aligned else _CUBLAS_UNALIGNED_EFFICIENCY
+    rate = gpu.capacity(1) * _MULTIPLY_ADDS_PER_CYCLE * _CYCLES_PER_MICROSECOND * efficiency
+    product_bytes = 2 * problem.rows * problem.weight_rows
+    arithmetic = problem.rows * problem.depth * problem.weight_rows / rate
+    time = _overlapped(arithmetic, _streaming(_operand_bytes(problem) + product_bytes, gpu))
+    time += 1.5 * _LAUNCH * len(problem.widths) * (1 + problem.paired)
+    if problem.scan:
+        time += _LAUNCH + _streaming(4 * problem.rows * problem.depth, gpu)
+    if problem.reduces_rows or problem.activated:
+        tile_bytes = sum(problem.widths) * (problem.input_bytes + problem.output_bytes)
+        if problem.output_bytes > 2 and not problem.input_bytes:
+            tile_bytes -= 2 * sum(problem.widths)  # The product itself serves as an output.
+        time += _LAUNCH + _streaming(product_bytes + problem.rows * tile_bytes, gpu)
+    return time
+
+
+def _step_cycles(problem: Problem, config: GemmConfig, column_blocks: int) -> float:
+    multiply = config.tile_m * config.tile_n * TILE_K / _MULTIPLY_ADDS_PER_CYCLE
+    resident = (
+        column_blocks == config.cluster_m == 1
+        and 2 * problem.depth * config.tile_n
+        <= _RESIDENT_WEIGHT_BYTES - 20_000 * problem.input_bytes
+    )
+    weight_rows = 0 if resident else config.tile_n
+    intake = 2 * TILE_K * (config.tile_m + weight_rows) / _SM_INTAKE_BYTES_PER_CYCLE
+    from_l2 = 2 * (config.tile_m / config.cluster_n + weight_rows / config.cluster_m)
+    cycles = max(multiply, intake, _STEP_LATENCY_CYCLES)
+    if problem.scan:
+        # Filling the registers hides only behind long multiplications by the other warpgroup.
+        exposed = 0.3 * max(1024 - multiply, 0)
+        cycles = max(multiply + exposed, cycles, _SCANNED_STEP_LATENCY_CYCLES * config.strips)
+        cycles += (problem.scan == "layer") * 0.7 * config.tile_m
+    return cycles + 0.04 * from_l2
+
+
+def _epilogue_cycles(problem: Problem, config: GemmConfig) -> float:
+    """One warpgroup's latency, with the SM otherwise idle."""
+    peers = problem.column_tiles(config)
+    per_strip = {None: 200, "cluster": 400 + 45 * peers, "grid": 900 + 60 * peers}
+    per_element = 4 + 4 * (problem.output_bytes + problem.input_bytes) + 6 * problem.activated
+    if any(width % 8 for width in problem.widths):
+        per_element *= 4
+    return config.strips * (per_strip[problem.exchange(config)] + per_element * config.tile_n / 2)
+
+
+def _operand_bytes(problem: Problem) -> int:
+    return 2 * problem.depth * (problem.rows + problem.weight_rows)
+
+
+def _streaming(nbytes: float, gpu: Hardware) -> float:
+    return nbytes / (gpu.bytes_per_microsecond * _ACHIEVED_BANDWIDTH)
+
+
+def _overlapped(first: float, second: float) -> float:
+    """Two demands met at once take the longer one's time, and a little more when they are close."""
+    return float((first**8 + second**8) ** (1 / 8))
+
+
+def _ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)

@@ -1,0 +1,109 @@
+"""Chooses a route and a tiling. Pure functions of the problem and the hardware."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from normfuse.config import MAX_CLUSTER_SIZE, GemmConfig
+from normfuse.cost import Problem, fused_time, split_time
+from normfuse.hardware import Hardware
+
+MAX_FUSED_WIDTH = 2048
+_MAX_ROWS = 2**31 - 2**16  # Row indices are 32-bit, and run a cluster's height past the end.
+# All row counts up to a limit share the tiling of one typical count, so varying M compiles little.
+_ROW_CLASSES = (512, 128), (3072, 1536), (24576, 8192), (_MAX_ROWS, 131072)
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """How a call runs. `config` is `None` unless the route is `"fused"`."""
+
+    route: Literal["fused", "split", "torch"]
+    reason: str
+    config: GemmConfig | None = None
+
+    def __str__(self) -> str:
+        return f"{self.route}: {self.reason}" + (f" ({self.config})" if self.config else "")
+
+
+def choose(problem: Problem, gpu: Hardware) -> Explanation:
+    if obstacle := _obstacle(problem):
+        return Explanation("split", obstacle)
+    if problem.reduces_rows and problem.widths[0] > MAX_FUSED_WIDTH:
+        return Explanation("split", f"rows wider than {MAX_FUSED_WIDTH} are too wide to fuse")
+    config = fastest(problem, gpu)
+    if config is None:
+        return Explanation("split", "this GPU has too few SMs to hold a whole row")
+    sized = problem._replace(rows=max(problem.rows, 1))
+    fused, split = fused_time(sized, config, gpu), split_time(sized, gpu)
+    estimate = f"an estimated {fused:.0f} µs fused against {split:.0f} µs split"
+    # Calls this short are bound by the host, where one launch beats two.
+    if fused <= split + 2:
+        return Explanation("fused", estimate, config)
+    return Explanation("split", estimate)
+
+
+def pin(problem: Problem, gpu: Hardware, config: GemmConfig) -> Explanation:
+    if obstacle := _obstacle(problem) or _misfit(problem, config, gpu):
+        raise ValueError(f"config ({config}) cannot be used: {obstacle}")
+    return Explanation("fused", "pinned by config", config)
+
+
+def candidates(problem: Problem, gpu: Hardware) -> list[GemmConfig]:
+    """The tilings worth considering, all of which compile without spilling."""
+    tilings = _row_tilings(problem) if problem.reduces_rows else _free_tilings(problem)
+    return [config for config in tilings if not _misfit(problem, config, gpu)]
+
+
+def fastest(problem: Problem, gpu: Hardware) -> GemmConfig | None:
+    """The tiling to use if the problem is fused at all."""
+    typical = next(rows for limit, rows in _ROW_CLASSES if problem.rows <= limit)
+    return _fastest(problem._replace(rows=typical), gpu)
+
+
+@functools.lru_cache(maxsize=1024)
+def _fastest(problem: Problem, gpu: Hardware) -> GemmConfig | None:
+    return min(candidates(problem, gpu), key=lambda c: fused_time(problem, c, gpu), default=None)
+
+
+def _row_tilings(problem: Problem) -> Iterator[GemmConfig]:
+    for tile_m, widest in ((128, 192), (64, 256)):
+        for tile_n in range(32, widest + 1, 32):
+            tiles = -(-problem.widths[0] // tile_n)
+            # The widest accumulators leave no registers for the messages of a large cluster.
+            if tiles <= (3 if tile_m * tile_n > 128 * 160 else MAX_CLUSTER_SIZE):
+                yield GemmConfig(tile_m, tile_n, 1, tiles)
+            if tiles > 2 and tile_m == 128 <= tile_n:
+                yield GemmConfig(tile_m, tile_n, 1, 2 - tiles % 2)
+
+
+def _free_tilings(problem: Problem) -> Iterator[GemmConfig]:
+    tiles = [(128, n, False) for n in (64, 128, 192, 256)] + [(64, n, True) for n in (64, 128, 256)]
+    if not problem.scan:
+        tiles += [(128, 128, True), (128, 192, True)]
+    for tile_m, tile_n, pingpong in tiles:
+        for cluster_m, cluster_n in ((1, 1), (2, 1), (1, 2)):
+            yield GemmConfig(tile_m, tile_n, cluster_m, cluster_n, pingpong)
+
+
+def _obstacle(problem: Problem) -> str | None:
+    """Why no tiling can serve the problem."""
+    if not problem.depth or not all(problem.widths):
+        return "a weight is empty"
+    if problem.rows > _MAX_ROWS:
+        return f"there are more than {_MAX_ROWS} rows"
+    return None
+
+
+def _misfit(problem: Problem, config: GemmConfig, gpu: Hardware) -> str | None:
+    """Why this tiling cannot."""
+    if problem.paired and config.tile_n % 64:
+        return "a gated pair needs tile_n to be a multiple of 64"
+    tiles = problem.column_tiles(config)
+    if tiles % config.cluster_n:
+        return f"cluster_n must divide the number of column tiles, {tiles}"
+    needed = tiles // config.cluster_n if problem.reduces_rows else 1
+    if needed > gpu.capacity(config.cluster_size):
+        return f"a row needs {needed} clusters at once, and {gpu.capacity(config.cluster_size)} fit"
+    return None

@@ -1,0 +1,1 @@
+"""The torch ops: checks, registration, autograd and launch."""

@@ -1,0 +1,117 @@
+"""Argument checks. Each error names the argument, what came and what is allowed."""
+
+import math
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from normfuse.config import GemmConfig
+
+_NORMS = ("rms", "layer")
+_AUTOCAST_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+_FLOAT_DTYPES = (*_AUTOCAST_DTYPES, torch.float64)
+
+
+class Inputs:
+    """Checks an op's tensors against its first one, `x`, and knows the dtype to compute in."""
+
+    def __init__(self, x: Tensor, name: str = "x") -> None:
+        _check_is_tensor(name, x)
+        if x.dtype not in _FLOAT_DTYPES:
+            raise TypeError(f"{name} has dtype {x.dtype}; allowed: {_listed(_FLOAT_DTYPES)}")
+        if x.dim() == 0:
+            raise ValueError(f"{name} has shape []; it needs at least one dimension")
+        self._name, self._device = name, x.device
+        kind = self._device.type
+        self.autocast = (
+            kind != "meta" and x.dtype != torch.float64 and torch.is_autocast_enabled(kind)
+        )
+        self.dtype = torch.get_autocast_dtype(kind) if self.autocast else x.dtype
+
+    def weight(self, name: str, weight: Tensor, depth: int) -> None:
+        self._check(name, weight, may_be_fp32=False)
+        if weight.dim() != 2 or weight.shape[1] != depth:
+            raise ValueError(
+                f"{name} has shape {list(weight.shape)}; it must be [out_features, {depth}]"
+            )
+
+    def optional(
+        self, name: str, tensor: Tensor | None, shape: Sequence[int], may_be_fp32: bool = True
+    ) -> None:
+        if tensor is None:
+            return
+        self._check(name, tensor, may_be_fp32)
+        if tensor.shape != shape:
+            raise ValueError(f"{name} has shape {list(tensor.shape)}; it must be {list(shape)}")
+
+    def out_dtype(self, requested: torch.dtype | None) -> torch.dtype:
+        if requested is None:
+            return self.dtype
+        allowed = _FLOAT_DTYPES if self.dtype == torch.float64 else _AUTOCAST_DTYPES
+        if requested not in allowed:
+            raise TypeError(f"out_dtype is {requested!r}; allowed: None, {_listed(allowed)}")
+        return requested
+
+    def cast(self, tensor: Any) -> Any:
+        """One of the linear layer's tensors, or `None`, as autocast would pass it on."""
+        return tensor.to(self.dtype) if self.autocast and tensor is not None else tensor
+
+    def _check(self, name: str, tensor: Tensor, may_be_fp32: bool) -> None:
+        _check_is_tensor(name, tensor)
+        if tensor.device != self._device:
+            raise ValueError(
+                f"{name} is on {tensor.device}; it must be on {self._name}'s device, {self._device}"
+            )
+        if tensor.dtype == self.dtype:
+            return
+        allowed: Collection[torch.dtype] = (self.dtype,)
+        if self.autocast:
+            allowed = _AUTOCAST_DTYPES
+        elif may_be_fp32 and self.dtype != torch.float32:
+            allowed = (self.dtype, torch.float32)
+        if tensor.dtype not in allowed:
+            raise TypeError(
+                f"{name} has dtype {tensor.dtype}; allowed beside this {self._name}:"
+                f" {_listed(allowed)}"
+            )
+
+
+def check_choice(name: str, value: object, allowed: Collection[str | None]) -> None:
+    if not (value is None or isinstance(value, str)) or value not in allowed:
+        raise ValueError(f"{name} is {value!r}; allowed: {_listed(allowed)}")
+
+
+def check_eps(eps: float) -> None:
+    if isinstance(eps, bool) or not isinstance(eps, (int, float)):
+        raise TypeError(f"eps is a {type(eps).__name__}; it must be a float")
+    if not 0 <= eps < math.inf:
+        raise ValueError(f"eps is {eps}; it must be finite and at least 0")
+
+
+def check_norm(norm: str, eps: float) -> None:
+    check_choice("norm", norm, _NORMS)
+    check_eps(eps)
+
+
+def check_flag(name: str, value: bool) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} is a {type(value).__name__}; it must be True or False")
+
+
+def check_config(config: GemmConfig | None) -> None:
+    if config is not None and not isinstance(config, GemmConfig):
+        raise TypeError(f"config is a {type(config).__name__}; it must be a GemmConfig or None")
+
+
+def _check_is_tensor(name: str, value: Tensor) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} is a {type(value).__name__}; it must be a torch.Tensor")
+    if value.layout != torch.strided or value.is_nested:
+        layout = "nested" if value.is_nested else value.layout
+        raise TypeError(f"{name} has layout {layout}; it must be a dense tensor, torch.strided")
+
+
+def _listed(values: Collection[object]) -> str:
+    return ", ".join(map(repr, values))

@@ -1,0 +1,69 @@
+"""Which route a call takes, and how the user gets to know."""
+
+import functools
+import inspect
+import os
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from normfuse import hardware
+from normfuse.config import GemmConfig
+from normfuse.cost import Problem
+from normfuse.heuristics import Explanation, choose, pin
+
+_explainers: dict[Callable[..., Any], Callable[..., Explanation]] = {}
+_warned: set[str] = set()
+
+
+def explain(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
+    """The route that `op(*args, **kwargs)` would take, the reason, and the kernel configuration.
+
+    Checks the arguments as the op does. Compiles nothing and launches nothing.
+    """
+    if not callable(op) or op not in _explainers:
+        names = ", ".join(f"normfuse.{known.__name__}" for known in _explainers)
+        raise ValueError(f"op is {op!r}; allowed: {names}")
+    call = inspect.signature(op).bind(*args, **kwargs)
+    call.apply_defaults()
+    return _explainers[op](**call.arguments)
+
+
+def register_explainer(op: Callable[..., Any], explainer: Callable[..., Explanation]) -> None:
+    _explainers[op] = explainer
+
+
+def reason_for_torch(device: torch.device, dtype: torch.dtype) -> str | None:
+    """Why the kernels cannot serve this device and dtype, if they cannot."""
+    if device.type != "cuda":
+        return f"the tensors are on {device.type}, and the kernels need a Hopper GPU"
+    if torch.version.hip or torch.cuda.get_device_capability(device) != (9, 0):
+        return f"{torch.cuda.get_device_name(device)} is not a Hopper GPU"
+    if dtype not in (torch.bfloat16, torch.float16):
+        return f"the input is {dtype}, and the kernels take torch.bfloat16 or torch.float16"
+    return None
+
+
+@functools.lru_cache(maxsize=4096)
+def plan(
+    device: torch.device, dtype: torch.dtype, problem: Problem, config: GemmConfig | None
+) -> Explanation:
+    if reason := reason_for_torch(device, dtype):
+        if config is not None:
+            raise ValueError(f"config pins the fused route, but {reason}; pass config=None")
+        return Explanation("torch", reason)
+    gpu = hardware.query(device.index)
+    return choose(problem, gpu) if config is None else pin(problem, gpu, config)
+
+
+def announce_torch_route(device: torch.device, reason: str) -> None:
+    """A GPU user came for speed, so does not get PyTorch in silence."""
+    if device.type != "cuda":
+        return
+    if os.environ.get("NORMFUSE_STRICT", "0") not in ("", "0"):
+        raise RuntimeError(f"NORMFUSE_STRICT forbids the torch route: {reason}")
+    if reason not in _warned:
+        _warned.add(reason)
+        warnings.warn(f"normfuse is running plain PyTorch: {reason}", stacklevel=2)

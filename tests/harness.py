@@ -1,0 +1,132 @@
+"""Runs an op beside its formula, and holds outputs and gradients to the accuracy rule."""
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import normfuse
+from tests import formulas
+
+launches = []
+
+
+def randn(*shape, device, dtype=torch.bfloat16, scale=1.0, mean=0.0):
+    return (mean + scale * torch.randn(shape, device=device)).to(dtype)
+
+
+def offset_by_one(tensor):
+    """The same values, with a base pointer that is aligned only to one element."""
+    storage = tensor.new_empty(tensor.numel() + 1)
+    return storage[1:].view(tensor.shape).copy_(tensor)
+
+
+def transposed(matrix):
+    return matrix.T.contiguous().T
+
+
+def assert_accurate(actual, eager, exact, name="output"):
+    """At most twice eager's error, and four times in the worst row, plus 0.1% of the truth."""
+    assert (actual.shape, actual.dtype) == (eager.shape, eager.dtype), name
+    if not actual.numel():
+        return
+    assert actual.isfinite().all(), name
+    rows = exact.detach().reshape(-1, exact.shape[-1])
+    ours, theirs = ((t.detach().reshape(rows.shape) - rows).norm(dim=1) for t in (actual, eager))
+    assert ours.norm() <= 2 * theirs.norm() + 1e-3 * rows.norm(), name
+    assert ours.max() <= 4 * theirs.max() + 1e-3 * rows.norm(dim=1).max(), name
+
+
+def tensors_in(tree):
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def route_on(device):
+    return "fused" if device == "cuda" else "torch"
+
+
+def check(op, arguments, route=None, *, config=None, losses=None, frozen=(), call=None):
+    """Check `op(**arguments)` without and with gradients, and return its outputs.
+
+    `losses` picks the outputs that get a gradient, `frozen` the arguments that need none, and
+    `call` stands in for the op, as its compiled form does.
+    """
+    route = route or route_on(arguments["x"].device.type)
+    pinned = {"config": config} if config and route == "fused" else {}
+    formula, call = getattr(formulas, op.__name__), call or op
+    originals = [tensor.clone() for tensor in tensors_in(arguments)]
+
+    def leaves(convert):
+        return {
+            name: tree_map_only(
+                torch.Tensor,
+                lambda t, n=name: convert(t.detach()).requires_grad_(n not in frozen),
+                value,
+            )
+            for name, value in arguments.items()
+        }
+
+    def run_on_route(inputs):
+        plan, before = normfuse.explain(op, **inputs, **pinned), len(launches)
+        assert plan.route == route, plan
+        outputs = call(**inputs, **pinned)
+        with_norm = [config for fusion, config, _ in launches[before:] if fusion.norm]
+        has_rows = arguments["x"].numel() > 0
+        assert with_norm[:1] == ([plan.config] if route == "fused" and has_rows else [])
+        return tree_leaves(outputs)
+
+    inputs = leaves(lambda t: t), leaves(lambda t: t), leaves(lambda t: t.double())
+    eager, exact = (tree_leaves(formula(**given)) for given in inputs[1:])
+    with torch.no_grad():
+        inferred = run_on_route(inputs[0])
+    trained = run_on_route(inputs[0])
+    for outputs in (inferred, trained):
+        for index, results in enumerate(zip(outputs, eager, exact, strict=True)):
+            assert_accurate(*results, f"output {index}")
+    with torch.autocast(arguments["x"].device.type, enabled=False):
+        _check_gradients(inputs, (trained, eager, exact), losses or range(len(eager)))
+
+    for tensor, original in zip(tensors_in(arguments), originals, strict=True):
+        assert torch.equal(tensor, original), "an input was modified"
+    return inferred
+
+
+def _check_gradients(inputs, outputs, losses):
+    losses = [index for index in losses if outputs[1][index].requires_grad]
+    incoming = [torch.randn_like(outputs[1][index]) for index in losses]
+    originals = [grad.clone() for grad in incoming]
+    names = [n for n, value in inputs[0].items() for t in tensors_in(value) if t.requires_grad]
+    gradients = [
+        torch.autograd.grad(
+            [results[index] for index in losses],
+            [tensor for tensor in tensors_in(given) if tensor.requires_grad],
+            [grad.to(results[index].dtype) for index, grad in zip(losses, incoming, strict=True)],
+            allow_unused=True,
+            materialize_grads=len(losses) < len(results),
+        )
+        for given, results in zip(inputs, outputs, strict=True)
+    ]
+    for name, actual, eager, exact in zip(names, *gradients, strict=True):
+        assert actual is not None, f"gradient of {name}"
+        assert_accurate(actual, eager, exact, f"gradient of {name}")
+    assert all(map(torch.equal, incoming, originals)), "an incoming gradient was modified"
+
+
+def linear_norm_inputs(device, rows=333, depth=136, width=264, dtype=torch.bfloat16, extras=()):
+    """`extras` names the optional tensors to include."""
+    leading = rows if isinstance(rows, tuple) else (rows,)
+    kind = {"device": device, "dtype": dtype}
+    optional = {
+        "bias": lambda: randn(width, **kind),
+        "norm_weight": lambda: randn(width, **kind, mean=1, scale=0.5),
+        "norm_bias": lambda: randn(width, **kind),
+        "residual": lambda: randn(*leading, width, **kind),
+        "post_residual": lambda: randn(*leading, width, **kind),
+    }
+    return {
+        "x": randn(*leading, depth, **kind),
+        "weight": randn(width, depth, **kind, scale=max(depth, 1) ** -0.5),
+        **{name: optional[name]() for name in extras},
+    }
+
+
+AFFINE = ("bias", "norm_weight", "norm_bias")
+EVERYTHING = (*AFFINE, "residual", "post_residual")

@@ -1,0 +1,182 @@
+"""The kernel cache under crashes, races, damage and change; and what importing may not do."""
+
+import logging
+import multiprocessing
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+import normfuse
+from normfuse import GemmConfig, cache, jit
+from tests.specs import linear_norm_spec
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("NORMFUSE_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(jit, "_loaded", {})
+    return tmp_path / "cache"
+
+
+def fetch(code):
+    return cache.fetch("key", lambda: code, Path.read_bytes)
+
+
+def python(source, check=True):
+    command = [sys.executable, "-c", source]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
+    assert not check or result.returncode == 0, result.stderr
+    return result
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.binary(min_size=1), st.data())
+def test_any_damage_is_rebuilt(folder, code, data):
+    shutil.rmtree(folder, ignore_errors=True)
+    assert fetch(code) == fetch(b"not built") == code
+    (entry,) = folder.iterdir()
+    content = bytearray(entry.read_bytes())
+    position = data.draw(st.integers(0, len(content) - 1))
+    if data.draw(st.booleans()):
+        del content[position:]
+    else:
+        content[position] ^= data.draw(st.integers(1, 255))
+    entry.write_bytes(content)
+    assert fetch(b"rebuilt") == fetch(b"not built") == b"rebuilt"
+
+
+def race(start):
+    start.wait()
+    for _ in range(20):
+        assert fetch(b"code" * 100_000) == b"code" * 100_000
+        (cache.directory() / "key.o").unlink(missing_ok=True)
+
+
+def die_while_writing():
+    def write_half(path, content):
+        with path.open("wb") as file:
+            file.write(content[: len(content) // 2])
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    Path.write_bytes = write_half
+    fetch(b"lost" * 100)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_eight_processes_share_a_folder_after_one_was_killed(folder):
+    context = multiprocessing.get_context("fork")
+    victim = context.Process(target=die_while_writing)
+    victim.start()
+    victim.join()
+    assert victim.exitcode == -signal.SIGKILL and len(list(folder.iterdir())) == 1
+
+    start = context.Barrier(8)
+    racers = [context.Process(target=race, args=(start,)) for _ in range(8)]
+    for racer in racers:
+        racer.start()
+    for racer in racers:
+        racer.join()
+    assert [racer.exitcode for racer in racers] == [0] * 8
+
+
+def test_an_unwritable_folder_only_warns(folder, monkeypatch):
+    folder.write_text("a file where the folder should be, which stops even root")
+    with pytest.warns(UserWarning, match="cannot write.*NORMFUSE_CACHE_DIR"):
+        assert fetch(b"code") == b"code"
+
+
+def test_a_read_only_folder_still_serves_its_entries(folder, monkeypatch):
+    fetch(b"code")
+    write_bytes = Path.write_bytes
+
+    def refuse(path, content):
+        if path.parent == folder:
+            raise PermissionError(13, "Permission denied")
+        return write_bytes(path, content)
+
+    monkeypatch.setattr(Path, "write_bytes", refuse)
+    assert fetch(b"not built") == b"code"
+    with pytest.warns(UserWarning, match="Permission denied"):
+        assert cache.fetch("other", lambda: b"new", Path.read_bytes) == b"new"
+
+
+def test_the_key_follows_the_spec_the_source_and_the_dsl(monkeypatch):
+    spec = linear_norm_spec(64, 128, GemmConfig())
+    others = [
+        replace(spec, depth=72),
+        replace(spec, weight_transposed=True),
+        linear_norm_spec(64, 128, GemmConfig(tile_m=64)),
+        linear_norm_spec(64, 128, GemmConfig(), "rms"),
+        linear_norm_spec(64, 128, GemmConfig(), options="affine"),
+    ]
+    keys = {cache.fingerprint(each) for each in (spec, replace(spec), *others)}
+    assert len(keys) == 1 + len(others)
+
+    monkeypatch.setattr(cache, "toolchain", cache.toolchain.__wrapped__)
+    assert cache.fingerprint(spec) in keys
+    monkeypatch.setattr(cache.importlib.metadata, "version", lambda _: "9.9")
+    assert cache.fingerprint(spec) not in keys
+
+    with tempfile.TemporaryDirectory() as scratch:
+        copy = shutil.copytree(Path(normfuse.__file__).parent, Path(scratch, "normfuse"))
+        assert cache.source_digest(copy) == cache.toolchain()[0]
+        with (copy / "kernels/sm90/mainloop.py").open("a") as source:
+            source.write("\n")
+        assert cache.source_digest(copy) != cache.toolchain()[0]
+
+
+def test_a_kernel_is_compiled_once_with_one_log_line(folder, caplog):
+    spec = linear_norm_spec(64, 64, GemmConfig(64, 64))
+    with caplog.at_level(logging.INFO, "normfuse"), ThreadPoolExecutor(4) as threads:
+        kernels = list(threads.map(jit.kernel, [spec] * 4))
+    assert all(kernel is kernels[0] for kernel in kernels)
+    (line,) = (record.getMessage() for record in caplog.records if record.name == "normfuse")
+    assert "compiling" in line and "K=64, N=64" in line and "\n" not in line
+
+    second = python(
+        "import sys; from normfuse import GemmConfig, jit\n"
+        "from tests.specs import linear_norm_spec\n"
+        "jit.kernel(linear_norm_spec(64, 64, GemmConfig(64, 64)))\n"
+        "assert sys.excepthook is sys.__excepthook__"
+    )
+    assert "compiling" not in second.stderr
+
+
+def test_cuda_and_the_dsl_stay_unloaded_through_import_fork_and_cpu_calls():
+    python(
+        "import os, sys, torch, normfuse\n"
+        "if os.fork():\n"
+        "    sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))\n"
+        "normfuse.linear_norm(torch.ones(2, 4), torch.ones(3, 4))\n"
+        "assert not torch.cuda.is_initialized()\n"
+        "assert not {'cutlass', 'tvm_ffi'} & set(sys.modules)\n"
+        "if torch.cuda.device_count():\n"
+        "    torch.ones(1, device='cuda')"
+    )
+
+
+@pytest.mark.gpu
+def test_the_watchdog_names_a_stalled_barrier(folder, monkeypatch):
+    monkeypatch.setenv("NORMFUSE_WATCHDOG", "1")
+    result = python(
+        "import torch, normfuse\n"
+        "from normfuse.kernels.sm90.stages import Stages\n"
+        "Stages.release = lambda *_: None\n"
+        "x = torch.ones(128, 4096, device='cuda', dtype=torch.bfloat16)\n"
+        "normfuse.linear_norm(x, x, config=normfuse.GemmConfig())\n"
+        "torch.cuda.synchronize()",
+        check=False,
+    )
+    assert result.returncode and "empty[0] stalled in block 0, warp 8" in result.stdout

@@ -1,0 +1,80 @@
+"""Bad arguments are refused by name, by the op and by `explain` alike."""
+
+import pytest
+import torch
+
+import normfuse
+from normfuse import GemmConfig
+from tests import harness
+
+
+def bf16(*shape, device="cpu"):
+    return torch.zeros(shape, dtype=torch.bfloat16, device=device)
+
+
+def assert_refused(op, arguments, error, message):
+    for call in (op, lambda **given: normfuse.explain(op, **given)):
+        with pytest.raises(error, match=message):
+            call(**arguments)
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"x": [1.0]}, TypeError, "x is a list.*Tensor"),
+        ({"x": bf16()}, ValueError, r"x has shape \[\].*one dimension"),
+        ({"x": bf16(4, 8).int()}, TypeError, "x has dtype torch.int32.*bfloat16"),
+        ({"x": bf16(4, 8).to_sparse()}, TypeError, "x has layout torch.sparse_coo.*strided"),
+        ({"weight": None}, TypeError, "weight is a NoneType"),
+        ({"weight": bf16(8, 16)}, ValueError, r"weight has shape \[8, 16\].*out_features, 8"),
+        ({"weight": bf16(8)}, ValueError, r"weight has shape \[8\]"),
+        ({"weight": bf16(16, 8).half()}, TypeError, "weight has dtype torch.float16.*bfloat16"),
+        ({"weight": bf16(16, 8, device="meta")}, ValueError, "weight is on meta.*cpu"),
+        ({"bias": bf16(8)}, ValueError, r"bias has shape \[8\].*\[16\]"),
+        ({"bias": bf16(16).float()}, TypeError, "bias has dtype torch.float32"),
+        ({"norm_weight": bf16(1, 16)}, ValueError, r"norm_weight has shape \[1, 16\]"),
+        ({"norm_bias": bf16(16).double()}, TypeError, "norm_bias has dtype.*float64.*float32"),
+        ({"residual": bf16(16)}, ValueError, r"residual has shape \[16\].*\[4, 16\]"),
+        ({"post_residual": bf16(4, 16).half()}, TypeError, "post_residual has dtype"),
+        ({"norm": "batch"}, ValueError, "norm is 'batch'; allowed: 'rms', 'layer'"),
+        ({"norm": None}, ValueError, "norm is None"),
+        ({"eps": -1.0}, ValueError, "eps is -1.0.*at least 0"),
+        ({"eps": float("nan")}, ValueError, "eps is nan"),
+        ({"eps": None}, TypeError, "eps is a NoneType"),
+        ({"out_dtype": torch.int8}, TypeError, "out_dtype is torch.int8.*float32"),
+        ({"return_prenorm": "no"}, TypeError, "return_prenorm is a str"),
+        ({"config": (128, 128)}, TypeError, "config is a tuple.*GemmConfig"),
+        ({"config": GemmConfig()}, ValueError, "config pins the fused route.*on cpu"),
+    ],
+)
+def test_linear_norm(change, error, message):
+    arguments = {"x": bf16(4, 8), "weight": bf16(16, 8)} | change
+    assert_refused(normfuse.linear_norm, arguments, error, message)
+
+
+@pytest.mark.gpu
+def test_config_that_does_not_fit_the_row():
+    arguments = harness.linear_norm_inputs("cuda") | {"config": GemmConfig(cluster_n=2)}
+    assert_refused(normfuse.linear_norm, arguments, ValueError, "cluster_n must divide.*tiles, 3")
+
+
+@pytest.mark.parametrize(
+    ("fields", "error", "message"),
+    [
+        ({"tile_m": 256}, ValueError, r"tile_m must be one of \(64, 128\).*256"),
+        ({"tile_n": 100}, ValueError, "tile_n must be a multiple of 32.*100"),
+        ({"tile_n": 256}, ValueError, "up to 192"),
+        ({"cluster_m": 3, "cluster_n": 3}, ValueError, "product up to 8"),
+        ({"cluster_n": 0}, ValueError, "positive"),
+        ({"tile_n": 128.0}, TypeError, "tile_n must be int"),
+        ({"pingpong": 1}, TypeError, "pingpong must be bool"),
+    ],
+)
+def test_config_fields(fields, error, message):
+    with pytest.raises(error, match=message):
+        GemmConfig(**fields)
+
+
+def test_explain_needs_one_of_our_ops():
+    with pytest.raises(ValueError, match=r"op is .*allowed: .*normfuse\.linear_norm"):
+        normfuse.explain(torch.matmul, bf16(4, 8), bf16(8, 4))
