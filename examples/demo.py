@@ -32,12 +32,11 @@ def compile_without_gpu(x, weight):
     from normfuse import hardware, heuristics, jit
     from normfuse.cost import Problem
     from normfuse.ops.gemm import gemm_spec
-    from normfuse.ops.linear_norm import fusion_for
 
     plan = heuristics.choose(Problem(262144, WIDTH, (WIDTH,), reduces_rows=True), hardware.H100)
-    fusion, y = fusion_for("layer"), torch.empty_like(x)
+    fusion, y = jit.fusion("norm_forward", "NormForward", "layer"), torch.empty_like(x)
     arguments = fusion.Arguments(None, None, None, None, None, y, None, 1e-5)
-    return jit.compile_object(gemm_spec(fusion, plan.config, x, [weight], [arguments]))
+    return jit.compile_object(gemm_spec(fusion, plan.config, [x], [weight], [arguments]))
 
 
 def main():

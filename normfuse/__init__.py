@@ -3,7 +3,19 @@
 from normfuse.config import GemmConfig
 from normfuse.heuristics import Explanation
 from normfuse.ops.linear_norm import linear_norm
+from normfuse.ops.linear_norm_linear import linear_norm_linear
+from normfuse.ops.norm_linear import norm_linear
+from normfuse.ops.norms import layer_norm, rms_norm
 from normfuse.ops.routes import explain
 
 __version__ = "0.1.0"
-__all__ = ["Explanation", "GemmConfig", "explain", "linear_norm"]
+__all__ = [
+    "Explanation",
+    "GemmConfig",
+    "explain",
+    "layer_norm",
+    "linear_norm",
+    "linear_norm_linear",
+    "norm_linear",
+    "rms_norm",
+]

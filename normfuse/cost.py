@@ -3,6 +3,7 @@
 The constants are cycle counts measured inside the kernel. None depends on a problem's shape.
 """
 
+import math
 from typing import Literal, NamedTuple
 
 from normfuse.config import TILE_K, GemmConfig
@@ -14,10 +15,11 @@ _SM_INTAKE_BYTES_PER_CYCLE = 61
 _STEP_LATENCY_CYCLES = 290
 _SCANNED_STEP_LATENCY_CYCLES = 480
 _RESIDENT_WEIGHT_BYTES = 128 * 1024
+_L2_BYTES = 24 << 20
 _ACHIEVED_BANDWIDTH = 0.86
 _LAUNCH = 3.0
-_CUBLAS_EFFICIENCY = 0.92
-_CUBLAS_UNALIGNED_EFFICIENCY = 0.35
+# Of arithmetic and of memory traffic, by how many elements the rows are aligned to.
+_CUBLAS_EFFICIENCY = {8: (0.92, 1.0), 4: (0.3, 0.7), 2: (0.2, 0.5), 1: (0.1, 0.3)}
 
 
 class Problem(NamedTuple):
@@ -38,6 +40,8 @@ class Problem(NamedTuple):
     """Each width stands for the two weights of a gated activation."""
     folds: bool = False
     """The fused route first makes a pass over the weights."""
+    backward: bool = False
+    """The norm that follows is a backward one, whose epilogue also holds the saved input."""
 
     @property
     def weight_rows(self) -> int:
@@ -71,7 +75,10 @@ def fused_time(problem: Problem, config: GemmConfig, gpu: Hardware) -> float:
         cycles = turns * (main_loop + 0.6 * epilogue) + 0.4 * epilogue
 
     tile_bytes = sum(problem.widths) * (problem.input_bytes + problem.output_bytes)
-    memory = _streaming(_operand_bytes(problem) + problem.rows * tile_bytes, gpu)
+    traffic = _operand_bytes(problem) + problem.rows * tile_bytes
+    if exchange:  # Every turn sweeps the whole weight, which L2 may not keep.
+        traffic += turns * max(2 * problem.depth * problem.weight_rows - _L2_BYTES, 0)
+    memory = _streaming(traffic, gpu)
     helpers = (exchange == "grid") * _LAUNCH / 2
     if problem.folds:
         helpers += _LAUNCH + _streaming(4 * problem.weight_rows * problem.depth, gpu)
@@ -82,16 +89,18 @@ def fused_time(problem: Problem, config: GemmConfig, gpu: Hardware) -> float:
 
 def split_time(problem: Problem, gpu: Hardware) -> float:
     """cuBLAS, with one kernel for each norm or activation."""
-    aligned = not any(size % 8 for size in (problem.depth, *problem.widths))
-    efficiency = _CUBLAS_EFFICIENCY if aligned else _CUBLAS_UNALIGNED_EFFICIENCY
+    alignment = math.gcd(8, problem.depth, *problem.widths)
+    efficiency, streaming_efficiency = _CUBLAS_EFFICIENCY[alignment]
     rate = gpu.capacity(1) * _MULTIPLY_ADDS_PER_CYCLE * _CYCLES_PER_MICROSECOND * efficiency
     product_bytes = 2 * problem.rows * problem.weight_rows
     arithmetic = problem.rows * problem.depth * problem.weight_rows / rate
-    time = _overlapped(arithmetic, _streaming(_operand_bytes(problem) + product_bytes, gpu))
+    time = _overlapped(
+        arithmetic, _streaming(_operand_bytes(problem) + product_bytes, gpu) / streaming_efficiency
+    )
     time += 1.5 * _LAUNCH * len(problem.widths) * (1 + problem.paired)
     if problem.scan:
         time += _LAUNCH + _streaming(4 * problem.rows * problem.depth, gpu)
-    if problem.reduces_rows or problem.activated:
+    if problem.reduces_rows or problem.activated or problem.input_bytes:
         tile_bytes = sum(problem.widths) * (problem.input_bytes + problem.output_bytes)
         if problem.output_bytes > 2 and not problem.input_bytes:
             tile_bytes -= 2 * sum(problem.widths)  # The product itself serves as an output.
@@ -121,7 +130,7 @@ def _step_cycles(problem: Problem, config: GemmConfig, column_blocks: int) -> fl
 def _epilogue_cycles(problem: Problem, config: GemmConfig) -> float:
     """One warpgroup's latency, with the SM otherwise idle."""
     peers = problem.column_tiles(config)
-    per_strip = {None: 200, "cluster": 400 + 45 * peers, "grid": 900 + 60 * peers}
+    per_strip = {None: 200, "cluster": 400 + 45 * peers, "grid": 900 + 70 * peers}
     per_element = 4 + 4 * (problem.output_bytes + problem.input_bytes) + 6 * problem.activated
     if any(width % 8 for width in problem.widths):
         per_element *= 4

@@ -9,7 +9,8 @@ from normfuse.config import MAX_CLUSTER_SIZE, GemmConfig
 from normfuse.cost import Problem, fused_time, split_time
 from normfuse.hardware import Hardware
 
-MAX_FUSED_WIDTH = 2048
+MAX_FUSED_WIDTH = 8192
+_BARE_GEMM_MARGIN = 3  # Microseconds, within which cuBLAS is the safer choice.
 _MAX_ROWS = 2**31 - 2**16  # Row indices are 32-bit, and run a cluster's height past the end.
 # All row counts up to a limit share the tiling of one typical count, so varying M compiles little.
 _ROW_CLASSES = (512, 128), (3072, 1536), (24576, 8192), (_MAX_ROWS, 131072)
@@ -37,11 +38,18 @@ def choose(problem: Problem, gpu: Hardware) -> Explanation:
         return Explanation("split", "this GPU has too few SMs to hold a whole row")
     sized = problem._replace(rows=max(problem.rows, 1))
     fused, split = fused_time(sized, config, gpu), split_time(sized, gpu)
-    estimate = f"an estimated {fused:.0f} µs fused against {split:.0f} µs split"
-    # Calls this short are bound by the host, where one launch beats two.
-    if fused <= split + 2:
-        return Explanation("fused", estimate, config)
-    return Explanation("split", estimate)
+    reason = f"an estimated {fused:.0f} µs fused against {split:.0f} µs split"
+    # The shortest calls are bound by the host, where one launch beats two. A bare GEMM saves none.
+    saves_launch = problem.reduces_rows or problem.scan or problem.activated or problem.input_bytes
+    if fused <= (split + 2 if saves_launch else 0.95 * split - _BARE_GEMM_MARGIN):
+        return Explanation("fused", reason, config)
+    return Explanation("split", reason)
+
+
+def estimate(problem: Problem, gpu: Hardware) -> float:
+    """Microseconds on the route that `choose` picks."""
+    config = choose(problem, gpu).config
+    return fused_time(problem, config, gpu) if config else split_time(problem, gpu)
 
 
 def pin(problem: Problem, gpu: Hardware, config: GemmConfig) -> Explanation:
@@ -68,7 +76,7 @@ def _fastest(problem: Problem, gpu: Hardware) -> GemmConfig | None:
 
 
 def _row_tilings(problem: Problem) -> Iterator[GemmConfig]:
-    for tile_m, widest in ((128, 192), (64, 256)):
+    for tile_m, widest in ((128, 128), (64, 192)) if problem.backward else ((128, 192), (64, 256)):
         for tile_n in range(32, widest + 1, 32):
             tiles = -(-problem.widths[0] // tile_n)
             # The widest accumulators leave no registers for the messages of a large cluster.

@@ -1,5 +1,7 @@
 """Turns a kernel's spec into a function that takes torch tensors. The only user of the compiler."""
 
+import functools
+import importlib
 import logging
 import os
 import sys
@@ -40,6 +42,15 @@ def using_dsl() -> Iterator[None]:
             yield
         finally:
             sys.excepthook = hook
+
+
+@functools.cache
+def fusion(module: str, name: str, *choices: Any) -> Any:
+    """A built-in fusion. Its module imports the DSL, so that waits until one is needed."""
+    with using_dsl():
+        return getattr(importlib.import_module(f"normfuse.kernels.fusions.{module}"), name)(
+            *choices
+        )
 
 
 def watchdog_requested() -> bool:

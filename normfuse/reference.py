@@ -1,74 +1,114 @@
-"""Every op in plain PyTorch: the specification, and the `torch` route."""
+"""The steps of every op in plain PyTorch: the specification, and the `torch` route."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+aten = torch.ops.aten
+
+
+class Norm(NamedTuple):
+    kind: str
+    weight: Tensor | None
+    bias: Tensor | None
+    eps: float
+
+    @property
+    def is_affine(self) -> bool:
+        return self.weight is not None or self.bias is not None
+
+    def without_parameters(self) -> "Norm":
+        return Norm(self.kind, None, None, self.eps)
+
+
+class Activation(NamedTuple):
+    forward: Callable[[Tensor], Tensor]
+    backward: Callable[[Tensor, Tensor], Tensor]
+    """From the output's gradient and the input."""
+
+
+POINTWISE = {
+    "identity": Activation(lambda u: u, lambda grad, u: grad),
+    "gelu": Activation(F.gelu, aten.gelu_backward),
+    "gelu_tanh": Activation(
+        partial(F.gelu, approximate="tanh"), partial(aten.gelu_backward, approximate="tanh")
+    ),
+    "relu": Activation(F.relu, lambda grad, u: aten.threshold_backward(grad, u, 0)),
+    "relu2": Activation(lambda u: F.relu(u).square(), lambda grad, u: grad * (2 * F.relu(u))),
+    "leaky_relu": Activation(
+        F.leaky_relu, lambda grad, u: aten.leaky_relu_backward(grad, u, 0.01, False)
+    ),
+    "silu": Activation(F.silu, aten.silu_backward),
+    "hardswish": Activation(F.hardswish, aten.hardswish_backward),
+}
+GATED = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}
+
+
+def activate(activation: str, inputs: Sequence[Tensor]) -> list[Tensor]:
+    if activation in GATED:
+        return [POINTWISE[GATED[activation]].forward(inputs[0]) * inputs[1]]
+    return [POINTWISE[activation].forward(u) for u in inputs]
+
+
+def activate_backward(
+    activation: str, grads: Sequence[Tensor | None], inputs: Sequence[Tensor]
+) -> list[Tensor | None]:
+    """The inputs' gradients. The identity needs no `inputs`."""
+    if activation == "identity":
+        return list(grads)
+    if activation not in GATED:
+        backward = POINTWISE[activation].backward
+        return [g if g is None else backward(g, u) for g, u in zip(grads, inputs, strict=True)]
+    gate, (grad,), (first, second) = POINTWISE[GATED[activation]], grads, inputs
+    if grad is None:
+        return [None, None]
+    return [gate.backward(grad * second, first), grad * gate.forward(first)]
+
 
 def statistics_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
+    return torch.float64 if dtype == torch.float64 else torch.float32
 
 
-def normalize(
-    z: Tensor,
-    norm: str,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    eps: float,
-    out_dtype: torch.dtype,
-    addend: Tensor | None = None,
-) -> Tensor:
-    """`norm(z) * weight + bias + addend` over the last dimension, rounded once."""
-    # PyTorch's norms work in fp32 inside, so a lone call on one dtype needs no widened copy of z.
-    is_one_call = addend is None and (norm == "layer" or bias is None)
-    dtypes = {out_dtype, *(t.dtype for t in (z, weight, bias) if t is not None)}
-    if not is_one_call or len(dtypes) > 1:
-        wide = statistics_dtype(z.dtype)
-        z, weight, bias = z.to(wide), _cast(weight, wide), _cast(bias, wide)
-    if norm == "layer":
-        y = F.layer_norm(z, z.shape[-1:], weight, bias, eps)
-    else:
-        y = _add(F.rms_norm(z, z.shape[-1:], weight, eps), bias)
-    return _add(y, addend).to(out_dtype)
+def normalize(z: Tensor, norm: Norm, dtype: torch.dtype, addend: Tensor | None) -> Tensor:
+    """`norm(z) * weight + bias + addend` for a matrix, rounded once, to `dtype`."""
+    # PyTorch's own norms are quicker where one call does it all. Its LayerNorm on the CPU is not
+    # among them: it leaves a residue in constant rows.
+    if addend is None and all(t is None or t.dtype == dtype for t in (z, norm.weight, norm.bias)):
+        if norm.kind == "layer" and z.is_cuda:
+            return F.layer_norm(z, z.shape[1:], norm.weight, norm.bias, norm.eps).to(dtype)
+        if norm.kind == "rms" and norm.bias is None:
+            return F.rms_norm(z, z.shape[1:], norm.weight, norm.eps).to(dtype)
+    return add(apply_affine(unit_rows(z, statistics(z, norm)), norm), addend).to(dtype)
 
 
-def normalize_backward(
-    grad: Tensor, z: Tensor, norm: str, weight: Tensor | None, eps: float
-) -> tuple[Tensor, Tensor]:
-    """The gradient of `z`, and `norm(z)` without weight or bias. Neither is rounded."""
-    wide = statistics_dtype(z.dtype)
-    grad, z = grad.to(wide), z.to(wide)
-    if weight is not None:
-        grad = grad * weight
-    if norm == "layer":
-        z = z - z[..., :1]  # Leaves a constant row exactly zero, which its rounded mean may not.
-        z = z - z.mean(-1, keepdim=True)
-        grad = grad - grad.mean(-1, keepdim=True)
-    rstd = torch.rsqrt(z.square().mean(-1, keepdim=True) + eps)
-    unit = z * rstd
-    return rstd * (grad - unit * (grad * unit).mean(-1, keepdim=True)), unit
+def statistics(z: Tensor, norm: Norm) -> Tensor:
+    """For a matrix: `rstd`, and for LayerNorm the mean too, stacked."""
+    z = z.to(statistics_dtype(z.dtype))
+    if norm.kind == "rms":
+        return torch.rsqrt(z.square().mean(1) + norm.eps)[None]
+    mean = z.mean(1)
+    mean = mean + (z - mean[:, None]).mean(1)  # Exact for a constant row, as the first may not be.
+    return torch.stack([torch.rsqrt((z - mean[:, None]).square().mean(1) + norm.eps), mean])
 
 
-def linear_norm(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    norm_weight: Tensor | None,
-    norm_bias: Tensor | None,
-    residual: Tensor | None,
-    post_residual: Tensor | None,
-    norm: str,
-    eps: float,
-    out_dtype: torch.dtype,
-) -> tuple[Tensor, Tensor]:
-    """`y` and `z`."""
-    z = _add(F.linear(x, weight, bias), residual)
-    return normalize(z, norm, norm_weight, norm_bias, eps, out_dtype, post_residual), z
+def unit_rows(z: Tensor, stats: Tensor) -> Tensor:
+    """The norm without its weight and bias, not yet rounded."""
+    return (z if len(stats) == 1 else z - stats[1, :, None]) * stats[0, :, None]
 
 
-def _add(total: Tensor, term: Tensor | None) -> Tensor:
+def apply_affine(unit: Tensor, norm: Norm) -> Tensor:
+    return add(unit if norm.weight is None else unit * norm.weight, norm.bias)
+
+
+def unit_rows_backward(grad: Tensor, unit: Tensor, rstd: Tensor, kind: str) -> Tensor:
+    if kind == "layer":
+        grad = grad - grad.mean(1, keepdim=True)
+    return (grad - unit * (grad * unit).mean(1, keepdim=True)) * rstd[:, None]
+
+
+def add(total: Tensor, term: Tensor | None) -> Tensor:
     return total if term is None else total + term
-
-
-def _cast(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-    return None if tensor is None else tensor.to(dtype)

@@ -5,6 +5,11 @@ import torch
 from hypothesis import settings
 
 import normfuse.ops.gemm
+import normfuse.ops.rowwise
+
+pytest.register_assert_rewrite("tests.harness")
+
+from tests import harness  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -40,15 +45,22 @@ def seeded():
 
 @pytest.fixture(autouse=True)
 def launches(monkeypatch):
-    """The fusion and config of each GEMM that is launched, as proof of the route."""
-    from tests import harness
+    """What is launched, as proof of the route: a name, a config, and the other details."""
 
-    prepare = normfuse.ops.gemm._prepare
+    def spy(module, describe):
+        prepare = module._prepare
 
-    def recording(fusion, config, *rest):
-        harness.launches.append((fusion, config, rest))
-        return prepare(fusion, config, *rest)
+        def recording(*description):
+            harness.launches.append(describe(*description))
+            return prepare(*description)
+
+        monkeypatch.setattr(module, "_prepare", recording)
+
+    def describe_gemm(fusion, config, *rest):
+        name = type(fusion).__name__ if getattr(fusion, "norm", None) else "GEMM"
+        return harness.Launch(name, config, (fusion, *rest))
 
     harness.launches.clear()
-    monkeypatch.setattr(normfuse.ops.gemm, "_prepare", recording)
+    spy(normfuse.ops.gemm, describe_gemm)
+    spy(normfuse.ops.rowwise, lambda name, *rest: harness.Launch(name, None, rest))
     return harness.launches

@@ -1,12 +1,19 @@
 """Runs an op beside its formula, and holds outputs and gradients to the accuracy rule."""
 
+import collections
+
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import normfuse
 from tests import formulas
 
+Launch = collections.namedtuple("Launch", "name config details")
 launches = []
+
+
+def launched():
+    return {launch.name for launch in launches}
 
 
 def randn(*shape, device, dtype=torch.bfloat16, scale=1.0, mean=0.0):
@@ -39,17 +46,26 @@ def tensors_in(tree):
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
-def route_on(device):
-    return "fused" if device == "cuda" else "torch"
+def route_of(op, arguments):
+    """For sizes at which fusing pays."""
+    x = arguments["x"]
+    if not x.is_cuda:
+        return "torch"
+    stores_normed = arguments.get("return_normed") or x.dtype == torch.float32
+    standalone = op in (normfuse.rms_norm, normfuse.layer_norm)
+    return "split" if standalone or (op is normfuse.norm_linear and stores_normed) else "fused"
 
 
-def check(op, arguments, route=None, *, config=None, losses=None, frozen=(), call=None):
+def check(
+    op, arguments, route=None, *, config=None, losses=None, frozen=(), call=None, backward=None
+):
     """Check `op(**arguments)` without and with gradients, and return its outputs.
 
     `losses` picks the outputs that get a gradient, `frozen` the arguments that need none, and
-    `call` stands in for the op, as its compiled form does.
+    `call` stands in for the op, as its compiled form does. `backward` names the kernel that
+    must take the norm's gradient.
     """
-    route = route or route_on(arguments["x"].device.type)
+    route = route if route and arguments["x"].is_cuda else route_of(op, arguments)
     pinned = {"config": config} if config and route == "fused" else {}
     formula, call = getattr(formulas, op.__name__), call or op
     originals = [tensor.clone() for tensor in tensors_in(arguments)]
@@ -68,9 +84,17 @@ def check(op, arguments, route=None, *, config=None, losses=None, frozen=(), cal
         plan, before = normfuse.explain(op, **inputs, **pinned), len(launches)
         assert plan.route == route, plan
         outputs = call(**inputs, **pinned)
-        with_norm = [config for fusion, config, _ in launches[before:] if fusion.norm]
-        has_rows = arguments["x"].numel() > 0
-        assert with_norm[:1] == ([plan.config] if route == "fused" and has_rows else [])
+        norms = [
+            (launch.name, launch.config)
+            for launch in launches[before:]
+            if launch.name in ("NormForward", "LazyPreNorm", "norm_forward")
+        ]
+        if route == "torch" or not all(t.numel() for t in tensors_in(arguments)):
+            assert route != "torch" or not norms
+        elif route == "fused":
+            assert norms[0][1] == plan.config is not None
+        else:
+            assert norms == [("norm_forward", None)]
         return tree_leaves(outputs)
 
     inputs = leaves(lambda t: t), leaves(lambda t: t), leaves(lambda t: t.double())
@@ -83,6 +107,8 @@ def check(op, arguments, route=None, *, config=None, losses=None, frozen=(), cal
             assert_accurate(*results, f"output {index}")
     with torch.autocast(arguments["x"].device.type, enabled=False):
         _check_gradients(inputs, (trained, eager, exact), losses or range(len(eager)))
+    if backward and route != "torch":
+        assert launched() & {"NormBackward", "norm_backward"} == {backward}
 
     for tensor, original in zip(tensors_in(arguments), originals, strict=True):
         assert torch.equal(tensor, original), "an input was modified"
@@ -128,5 +154,42 @@ def linear_norm_inputs(device, rows=333, depth=136, width=264, dtype=torch.bfloa
     }
 
 
+def norm_linear_inputs(device, rows=333, depth=136, width=264, dtype=torch.bfloat16, extras=()):
+    """A tuple of widths gives tuples of weights and biases."""
+    leading = rows if isinstance(rows, tuple) else (rows,)
+    kind = {"device": device, "dtype": dtype}
+
+    def each(make):
+        return tuple(map(make, width)) if isinstance(width, tuple) else make(width)
+
+    optional = {
+        "bias": lambda: each(lambda n: randn(n, **kind)),
+        "norm_weight": lambda: randn(depth, **kind, mean=1, scale=0.5),
+        "norm_bias": lambda: randn(depth, **kind),
+    }
+    return {
+        "x": randn(*leading, depth, **kind, scale=2, mean=0.5),
+        "weight": each(lambda n: randn(n, depth, **kind, scale=max(depth, 1) ** -0.5)),
+        **{name: optional[name]() for name in extras},
+    }
+
+
+def chain_inputs(device, rows=333, sizes=(136, 264, 200), dtype=torch.bfloat16, extras=()):
+    """Here the extra "bias" stands for both."""
+    first = linear_norm_inputs(device, rows, *sizes[:2], dtype, extras)
+    second = norm_linear_inputs(device, 1, *sizes[1:], dtype, {"bias"} & set(extras))
+    for name in first.keys() & {"weight", "bias"}:
+        first[f"{name}1"], first[f"{name}2"] = first.pop(name), second[name]
+    return dict(sorted(first.items()))
+
+
+LAYOUTS = {
+    "transposed": lambda t: transposed(t) if t.dim() == 2 else t,
+    "last token": lambda t: torch.stack([torch.zeros_like(t), t], 1)[:, -1],
+    "split": lambda t: torch.cat([t, t, t], -1).split(t.shape[-1], -1)[1],
+    "offset": offset_by_one,
+    "every other": lambda t: torch.stack([t, t], -1)[..., 0],
+    "expanded": lambda t: t[:1].expand(t.shape),
+}
 AFFINE = ("bias", "norm_weight", "norm_bias")
 EVERYTHING = (*AFFINE, "residual", "post_residual")

@@ -2,7 +2,7 @@
 
 import torch
 
-from normfuse.ops import linear_norm
+from normfuse import jit
 from normfuse.ops.gemm import gemm_spec
 
 
@@ -18,6 +18,8 @@ def linear_norm_spec(depth, width, config, norm="layer", options="bare", dtype=t
     stream = None if options in ("bare", "affine") else meta(256, width, dtype=wide)
     post_residual = None if options == "residual" else stream
     y = meta(256, width, dtype=dtype)
-    arguments = bias, vector, vector, stream, post_residual, y, stream, 1e-5
+    arguments = bias, vector, vector, stream, post_residual, y, stream, 1e-5, None, None
     x, weight = meta(256, depth, dtype=dtype), meta(width, depth, dtype=dtype)
-    return gemm_spec(linear_norm.fusion_for(norm), config, x, [weight], [arguments])
+    return gemm_spec(
+        jit.fusion("norm_forward", "NormForward", norm), config, [x], [weight], [arguments]
+    )

@@ -115,7 +115,7 @@ def test_a_read_only_folder_still_serves_its_entries(folder, monkeypatch):
 def test_the_key_follows_the_spec_the_source_and_the_dsl(monkeypatch):
     spec = linear_norm_spec(64, 128, GemmConfig())
     others = [
-        replace(spec, depth=72),
+        replace(spec, depths=(72,)),
         replace(spec, weight_transposed=True),
         linear_norm_spec(64, 128, GemmConfig(tile_m=64)),
         linear_norm_spec(64, 128, GemmConfig(), "rms"),

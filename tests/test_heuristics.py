@@ -17,7 +17,7 @@ H200 = Hardware(H100.resident_clusters, 4.8e6)
 SMALL_SLICE = Hardware((16, 8, 4, 3, 2, 2, 2, 1), 4e5)
 gpus = st.sampled_from([H100, H200, SMALL_SLICE])
 row_problems = st.builds(
-    Problem,
+    lambda **fields: Problem(**fields),
     rows=st.integers(0, 2**24),
     depth=st.integers(1, 16384),
     widths=st.tuples(st.integers(1, heuristics.MAX_FUSED_WIDTH)),

@@ -9,11 +9,10 @@ from tests import formulas
 from tests.harness import (
     AFFINE,
     EVERYTHING,
+    LAYOUTS,
     assert_accurate,
     check,
-    offset_by_one,
     randn,
-    transposed,
 )
 from tests.harness import linear_norm_inputs as inputs
 
@@ -60,18 +59,17 @@ def test_row_counts(device, rows):
     check(linear_norm, arguments | {"norm": "layer", "return_prenorm": True})
 
 
-def test_no_rows_give_zero_parameter_gradients(device):
-    arguments = {name: t.requires_grad_() for name, t in inputs(device, 0, extras=AFFINE).items()}
-    linear_norm(**arguments).sum().backward()
-    for name in ("weight", *AFFINE):
-        assert torch.equal(arguments[name].grad, torch.zeros_like(arguments[name]))
-
-
 @norms
 @pytest.mark.parametrize("width", [2, 8, 72, 99, 384, 576, 768, 1000, 1001, 1032, 1536, 2040, 2048])
 def test_widths(device, norm, width):
     rows = 30011 if device == "cuda" else 65
     check(linear_norm, inputs(device, rows, 320, width, extras=AFFINE) | {"norm": norm})
+
+
+@pytest.mark.parametrize("width", [2560, 4096, 8192])
+def test_rows_wider_than_any_cluster(device, width):
+    rows = 20011 if device == "cuda" else 9
+    check(linear_norm, inputs(device, rows, 1024, width, extras=AFFINE) | {"norm": "layer"})
 
 
 @pytest.mark.parametrize("depth", [1, 8, 64, 100, 4104])
@@ -83,7 +81,7 @@ def test_depths(device, depth):
 @pytest.mark.parametrize(("depth", "width"), [(0, 16), (16, 0), (64, 50257)])
 def test_sizes_that_cannot_fuse(device, depth, width):
     arguments = inputs(device, 33, depth, width, extras=EVERYTHING) | {"return_prenorm": True}
-    check(linear_norm, arguments, "split" if device == "cuda" else "torch")
+    check(linear_norm, arguments, "split")
 
 
 TILINGS = [
@@ -122,16 +120,6 @@ def test_over_two_billion_elements():
         assert_accurate(y[part], formulas.linear_norm(some, weight, residual=some), exact)
 
 
-LAYOUTS = {
-    "transposed": lambda t: transposed(t) if t.dim() == 2 else t,
-    "last token": lambda t: torch.stack([torch.zeros_like(t), t], 1)[:, -1],
-    "split": lambda t: torch.cat([t, t, t], -1).split(t.shape[-1], -1)[1],
-    "offset": offset_by_one,
-    "every other": lambda t: torch.stack([t, t], -1)[..., 0],
-    "expanded": lambda t: t[:1].expand(t.shape),
-}
-
-
 @pytest.mark.parametrize("width", [264, 99])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_layouts(device, layout, width):
@@ -141,17 +129,6 @@ def test_layouts(device, layout, width):
     assert y.is_contiguous()
     if device == "cuda":
         assert torch.equal(y, linear_norm(**{n: t.contiguous() for n, t in arguments.items()}))
-
-
-def test_stride_zero_gradient(device):
-    grads = []
-    for loss in (torch.sum, lambda y: (y * torch.ones_like(y)).sum()):
-        torch.manual_seed(0)
-        arguments = {n: t.requires_grad_() for n, t in inputs(device, extras=EVERYTHING).items()}
-        y, z = linear_norm(**arguments, return_prenorm=True)
-        (loss(y) + loss(z)).backward()
-        grads.append([tensor.grad for tensor in arguments.values()])
-    torch.testing.assert_close(*grads)
 
 
 @halves
@@ -229,21 +206,3 @@ def test_retained_graph_and_repeats_give_the_same_bits(device):
     y, incoming = linear_norm(**arguments), torch.randn_like(first)
     once, twice = (torch.autograd.grad(y, leaves, incoming, retain_graph=True) for _ in range(2))
     assert all(map(torch.equal, once, twice))
-
-
-def test_changed_weights_take_effect(device):
-    layer = torch.nn.Linear(136, 264, device=device, dtype=torch.bfloat16)
-    arguments = inputs(device) | {"weight": layer.weight, "bias": layer.bias}
-
-    def step():
-        linear_norm(**arguments)[:, 0].sum().backward()
-        torch.optim.SGD(layer.parameters(), lr=1).step()
-
-    for change in (
-        step,
-        lambda: layer.load_state_dict(torch.nn.Linear(136, 264).state_dict()),
-        lambda: layer.weight.data.copy_(torch.randn_like(layer.weight)),
-    ):
-        before = linear_norm(**arguments)
-        change()
-        assert not torch.equal(*check(linear_norm, arguments), before)

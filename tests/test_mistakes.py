@@ -78,3 +78,50 @@ def test_config_fields(fields, error, message):
 def test_explain_needs_one_of_our_ops():
     with pytest.raises(ValueError, match=r"op is .*allowed: .*normfuse\.linear_norm"):
         normfuse.explain(torch.matmul, bf16(4, 8), bf16(8, 4))
+
+
+PAIR = bf16(16, 8), bf16(16, 8)
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"weight": ()}, ValueError, "weight2? is empty"),
+        ({"weight": (bf16(4, 8), bf16(4, 9))}, ValueError, r"weight2?\[1\] has shape \[4, 9\]"),
+        ({"weight": (bf16(4, 8), None)}, TypeError, r"weight2?\[1\] is a NoneType"),
+        ({"weight": PAIR, "bias": bf16(16)}, TypeError, "bias2? is a Tensor.*tuple"),
+        ({"weight": PAIR, "bias": (None,)}, ValueError, "bias2? has 1 entries; it must have 2"),
+        ({"weight": PAIR, "bias": (None, bf16(8))}, ValueError, r"bias2?\[1\] has shape"),
+        ({"bias": (bf16(16),)}, TypeError, "bias2? is a tuple.*Tensor"),
+        ({"activation": "tanh"}, ValueError, "activation is 'tanh'; allowed: .*'gelu'.*'swiglu'"),
+        ({"activation": torch.relu}, ValueError, "activation is <built-in"),
+        ({"activation": "swiglu"}, ValueError, "'swiglu' needs a pair"),
+        ({"weight": (bf16(4, 8), bf16(5, 8)), "activation": "geglu"}, ValueError, "one shape"),
+        ({"norm_weight": bf16(16)}, ValueError, r"norm_weight has shape \[16\].*\[8\]"),
+        ({"return_normed": 1}, TypeError, "return_normed is a int"),
+        ({"config": GemmConfig()}, ValueError, "config pins the fused route"),
+    ],
+)
+def test_the_linear_after_a_norm(change, error, message):
+    arguments = {"x": bf16(4, 8), "weight": bf16(16, 8), "bias": None} | change
+    assert_refused(normfuse.norm_linear, arguments, error, message)
+    second = {"weight2": arguments.pop("weight"), "bias2": arguments.pop("bias")}
+    chain = arguments | second | {"weight1": bf16(8, 8)}
+    assert_refused(normfuse.linear_norm_linear, chain, error, message)
+
+
+@pytest.mark.parametrize("op", [normfuse.rms_norm, normfuse.layer_norm])
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"normalized_shape": (4,)}, ValueError, r"normalized_shape is \(4,\).*\[4, 8\]"),
+        ({"normalized_shape": ()}, ValueError, r"normalized_shape is \(\)"),
+        ({"normalized_shape": (1, 4, 8)}, ValueError, "normalized_shape is"),
+        ({"weight": bf16(4)}, ValueError, r"weight has shape \[4\].*\[8\]"),
+        ({"weight": bf16(8).half()}, TypeError, "weight has dtype torch.float16"),
+        ({"eps": "1e-5"}, TypeError, "eps is a str"),
+        ({"x": None}, TypeError, "x is a NoneType"),
+    ],
+)
+def test_standalone_norms(op, change, error, message):
+    assert_refused(op, {"x": bf16(4, 8), "normalized_shape": (8,)} | change, error, message)

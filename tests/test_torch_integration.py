@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import normfuse
 from tests import harness
-from tests.harness import check, route_on, tensors_in
+from tests.harness import check, route_of, tensors_in
 
 
 def linear_norm_call(device, rows=333):
@@ -18,7 +18,31 @@ def linear_norm_call(device, rows=333):
     return normfuse.linear_norm, arguments | {"norm": "layer", "return_prenorm": True}
 
 
-CALLS = [linear_norm_call]
+def norm_linear_call(device, rows=333):
+    arguments = harness.norm_linear_inputs(device, rows, width=(264, 72), extras=harness.AFFINE)
+    arguments["bias"] = None, arguments["bias"][1]
+    return normfuse.norm_linear, arguments | {"activation": "gelu", "return_prenorm": True}
+
+
+def chain_call(device, rows=333):
+    arguments = harness.chain_inputs(device, rows, extras=harness.AFFINE)
+    return normfuse.linear_norm_linear, arguments | {"norm": "layer"}
+
+
+def gated_chain_call(device, rows=333):
+    sizes, extras = (136, 264, (200, 200)), ["norm_weight", "residual"]
+    arguments = harness.chain_inputs(device, rows, sizes, extras=extras)
+    flags = {"return_prenorm": True, "return_normed": True}
+    return normfuse.linear_norm_linear, arguments | flags | {"activation": "swiglu"}
+
+
+def layer_norm_call(device, rows=333):
+    given = harness.norm_linear_inputs(device, rows, extras=["norm_weight", "norm_bias"])
+    parameters = {"weight": given["norm_weight"], "bias": given["norm_bias"]}
+    return normfuse.layer_norm, {"x": given["x"], "normalized_shape": (136,), **parameters}
+
+
+CALLS = [linear_norm_call, norm_linear_call, chain_call, gated_chain_call, layer_norm_call]
 each_op = pytest.mark.parametrize("make_call", CALLS)
 
 
@@ -43,13 +67,17 @@ class Recorder(torch.utils._python_dispatch.TorchDispatchMode):
 def test_opcheck(device, make_call, training):
     op, arguments = make_call(device)
     arguments = tree_map_only(torch.Tensor, lambda t: t.requires_grad_(training), arguments)
-    assert normfuse.explain(op, **arguments).route == route_on(device)
+    assert normfuse.explain(op, **arguments).route == route_of(op, arguments)
     with Recorder() as recorder:
-        op(**arguments)
+        outputs = tree_leaves(op(**arguments))
+        if training:
+            torch.autograd.backward(outputs, [torch.randn_like(output) for output in outputs])
     registered = [call for call in recorder.calls if call[0].namespace == "normfuse"]
-    assert registered
-    for call in registered:
-        assert set(torch.library.opcheck(*call).values()) == {"SUCCESS"}
+    assert len(registered) == 1 + training
+    for index, (registered_op, args, _) in enumerate(registered):
+        if index:  # The backward op has no derivative of its own.
+            args = tree_map_only(torch.Tensor, torch.Tensor.detach, args)
+        assert set(torch.library.opcheck(registered_op, args).values()) == {"SUCCESS"}
 
 
 @each_op
@@ -74,7 +102,62 @@ def test_autocast_with_fp32_inputs(device, make_call, dtype, compiled):
     call = torch.compile(op, fullgraph=True, backend="aot_eager") if compiled else op
     with torch.autocast(device, dtype):
         outputs = check(op, arguments, call=call)
-    assert outputs[0].dtype == dtype
+    assert outputs[0].dtype == (torch.float32 if op is normfuse.layer_norm else dtype)
+
+
+@each_op
+def test_stride_zero_gradients_and_retained_graphs(device, make_call):
+    op, arguments = make_call(device)
+    check(op, arguments)
+    leaves = [tensor.requires_grad_() for tensor in tensors_in(arguments)]
+    outputs = tree_leaves(op(**arguments))
+    summed = torch.autograd.grad(sum(t.sum() for t in outputs), leaves, retain_graph=True)
+    ones = [torch.ones_like(output) for output in outputs]
+    dense, again = (torch.autograd.grad(outputs, leaves, ones, retain_graph=True) for _ in range(2))
+    assert same_bits(dense, again)
+    torch.testing.assert_close(summed, dense)
+
+
+@each_op
+def test_an_output_may_be_edited_in_place(device, make_call):
+    op, arguments = make_call(device, (3, 37))
+
+    def call(**given):
+        outputs = op(**given)
+        tree_leaves(outputs)[0].mul_(2).div_(2)
+        return outputs
+
+    check(op, arguments, call=call)
+
+
+@each_op
+def test_no_rows_give_zero_parameter_gradients(device, make_call):
+    op, arguments = make_call(device, 0)
+    check(op, arguments)
+    leaves = [tensor.requires_grad_() for tensor in tensors_in(arguments)]
+    sum(output.sum() for output in tree_leaves(op(**arguments))).backward()
+    assert all(torch.equal(leaf.grad, torch.zeros_like(leaf)) for leaf in leaves)
+
+
+@each_op
+def test_changed_weights_take_effect(device, make_call):
+    op, arguments = make_call(device)
+    parameters = torch.nn.ParameterList(t for t in tensors_in(arguments) if len(t) != 333)
+    # A ParameterList shares its tensors' memory, so the arguments change with it.
+
+    def step():
+        for parameter in parameters:
+            parameter.grad = torch.randn_like(parameter)
+        torch.optim.SGD(parameters, lr=0.1).step()
+
+    for change in (
+        step,
+        lambda: parameters.load_state_dict({n: -t for n, t in parameters.state_dict().items()}),
+        lambda: [p.data.copy_(p.data.roll(1)) for p in parameters],
+    ):
+        before = op(**arguments)
+        change()
+        assert not same_bits(before, check(op, arguments))
 
 
 @each_op
@@ -103,6 +186,7 @@ def test_higher_derivatives_are_refused(device, make_call):
     x = arguments["x"].requires_grad_()
     with pytest.raises(RuntimeError, match=r"create_graph=True.*no double backward"):
         torch.autograd.grad(tree_leaves(op(**arguments))[0].sum(), x, create_graph=True)
+    x.requires_grad_(False)
     with torch.autograd.forward_ad.dual_level(), pytest.raises(RuntimeError, match="forward-mode"):
         op(**arguments | {"x": torch.autograd.forward_ad.make_dual(x, torch.ones_like(x))})
 
@@ -113,7 +197,7 @@ def test_higher_derivatives_are_refused(device, make_call):
 def test_graph_replays_a_step_on_new_inputs(make_call, rows):
     op, arguments = make_call("cuda", rows)
     leaves = [tensor.requires_grad_() for tensor in tensors_in(arguments)]
-    assert normfuse.explain(op, **arguments).route == "fused"
+    assert normfuse.explain(op, **arguments).route == route_of(op, arguments)
 
     def step():
         outputs = tree_leaves(op(**arguments))
@@ -185,12 +269,12 @@ def test_varying_sizes_need_a_handful_of_kernels(make_call, launches):
         sliced = tree_map_only(
             torch.Tensor, lambda t: t[:rows] if len(t) == 60000 else t, arguments
         )
-        assert normfuse.explain(op, **sliced).route == "fused"
+        assert normfuse.explain(op, **sliced).route == route_of(op, sliced)
         return [output.float().sum() for output in tree_leaves(op(**sliced))]
 
     forwards = [run(rows) for rows in sizes]
     assert same_bits(forwards, [run(rows) for rows in reversed(sizes)][::-1])
-    assert len(set(launches)) <= 4 * len({fusion for fusion, *_ in launches})
+    assert len(set(launches)) <= 4 * len({launch.name for launch in launches})
     check(op, arguments)
 
 
@@ -216,8 +300,8 @@ def test_explain_runs_no_tensor_op(device, make_call):
     arguments = tree_map_only(torch.Tensor, torch.Tensor.float, arguments)
     with torch.autocast(device, torch.bfloat16), Recorder() as recorder:
         plan = normfuse.explain(op, **arguments)
-    assert plan.route == route_on(device) and plan.reason in str(plan)
-    assert (plan.config is not None) == (device == "cuda")
+        assert plan.route == route_of(op, arguments) and plan.reason in str(plan)
+    assert (plan.config is not None) == (plan.route == "fused")
     assert not recorder.calls and not harness.launches
 
 
@@ -250,6 +334,7 @@ def test_a_failed_compile_raises(make_call, monkeypatch):
         raise RuntimeError("no compiler today")
 
     monkeypatch.setattr(normfuse.ops.gemm, "_prepare", fail)
+    monkeypatch.setattr(normfuse.ops.rowwise, "_prepare", fail)
     op, arguments = make_call("cuda")
     with pytest.raises(RuntimeError, match="no compiler today"):
         op(**arguments)

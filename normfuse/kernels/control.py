@@ -26,7 +26,7 @@ def only_if(condition: Boolean | bool) -> Iterator[None]:
         cutlass.yield_out()
 
 
-def runtime_range(start: Int32 | int, stop: Int32 | int, step: int = 1) -> Iterator[Int32]:
+def runtime_range(start: Int32 | int, stop: Int32 | int, step: Int32 | int = 1) -> Iterator[Int32]:
     """A loop that stays a loop in the machine code."""
     bounds = Int32(start), Int32(stop), Int32(step)
     for index in cutlass.for_generate(*bounds, unroll=cutlass.LoopUnroll(count=1)):

@@ -30,7 +30,7 @@ def from_scalars(scalars: Sequence[cutlass.Numeric], shape: tuple[int, int, int]
 
 def widen(values: Fragment) -> Fragment:
     """`values` in fp32."""
-    if values.dtype is not cutlass.BFloat16:
+    if values.dtype is not cutlass.BFloat16 or cute.size(values.shape) % 2:
         return values.to(Float32)
     # One shift or mask for each. The compiler's own conversion splits and repacks the pairs too.
     pairs = values.bitcast(Int32)
@@ -44,6 +44,8 @@ def pinned(values: Fragment) -> Fragment:
     The optimiser does not know about `setmaxnreg`. Thinking registers short, it computes a value
     again after a barrier, and so keeps all of its inputs alive instead, which does spill.
     """
+    if cute.size(values.shape) * values.dtype.width % 32:
+        return values
     words = values.bitcast(Int32)
     copies = [
         cute.arch.inline_ptx(_COPY, write_only_types=[Int32], read_only_args=[words[index]])

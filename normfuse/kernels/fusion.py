@@ -42,6 +42,33 @@ class OutputTile(Protocol):
     def store(self, chunk: int, values: Fragment) -> None:
         """Round `values` to the tensor's dtype and store what lies inside it."""
 
+    def rounded(self, values: Fragment) -> Fragment:
+        """`values` as a later load would find them."""
+
+
+class InputRows(Protocol):
+    """An `[M]` input in fp32, such as a saved statistic."""
+
+    def load(self) -> Fragment:
+        """Row values. Rows past M repeat the last one."""
+
+
+class OutputRows(Protocol):
+    """An `[M]` output in fp32."""
+
+    def store(self, values: Fragment) -> None:
+        """Store row values, which every tile across the row must agree on."""
+
+
+class ColumnSums(Protocol):
+    """A zeroed `[slots, N]` workspace in fp32, for a fusion that exchanges values.
+
+    Each warp adds up its own rows in its own slot, so the sum over slots is deterministic.
+    """
+
+    def add(self, chunk: int, values: Fragment) -> None:
+        """Add the chunk's rows, which must be zero past M."""
+
 
 class DepthVector(Protocol):
     """A `[K]` input in `x`'s dtype, which arrives as `Piece.vector`. A fusion may have one."""

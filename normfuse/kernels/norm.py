@@ -1,9 +1,10 @@
 """Norm arithmetic on fragments whose rows are spread over several tiles."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import cutlass.cute as cute
-from cutlass import Float32
+from cutlass import Float32, Int32
 
 from normfuse.kernels.fragment import Fragment, first_in_lane, pinned
 from normfuse.kernels.fusion import Tile
@@ -14,34 +15,46 @@ def inverse_root(variance: Fragment, eps: Float32) -> Fragment:
     return cute.math.rsqrt(variance + eps, fastmath=True)
 
 
-def rms_normalize(tile: Tile, z: Sequence[Fragment], eps: Float32) -> Iterator[Fragment]:
-    """The chunks of `z / sqrt(mean(z²) + eps)`. Columns past the row's end must be zero."""
+class Normalized(NamedTuple):
+    chunks: Iterator[Fragment]
+    rstd: Fragment
+    mean: Fragment | None
+
+
+def rms_normalize(tile: Tile, z: Sequence[Fragment], eps: Float32) -> Normalized:
+    """`z / sqrt(mean(z²) + eps)`. Columns past the row's end must be zero."""
     (squares,) = tile.reduce_rows(lane_sums([chunk * chunk for chunk in z]))
     rstd = inverse_root(squares * (1 / tile.width), eps)
-    return (chunk * rstd for chunk in z)
+    return Normalized((chunk * rstd for chunk in z), rstd, None)
 
 
-def layer_normalize(tile: Tile, z: Sequence[Fragment], eps: Float32) -> Iterator[Fragment]:
-    """The chunks of `(z - mean(z)) / sqrt(var(z) + eps)`, from one pass and one exchange."""
+def layer_normalize(tile: Tile, z: Sequence[Fragment], eps: Float32) -> Normalized:
+    """`(z - mean(z)) / sqrt(var(z) + eps)`, from one pass and one exchange."""
     # Measured from one of its own elements, a row has no large mean to cancel against, and a
     # constant row is exactly zero.
     pivot = quad_broadcast(first_in_lane(z[0]))
     offsets = [pinned(tile.masked(chunk, z[chunk] - pivot)) for chunk in tile.chunks]
     total = quad_reduce(lane_sums(offsets))
     squares = quad_reduce(lane_sums([chunk * chunk for chunk in offsets]))
-    mean_offset = total * (
-        1 / tile.columns if isinstance(tile.columns, int) else _rcp(tile.columns)
-    )
+    mean_offset = total * _reciprocal(tile.columns)
 
     moments = tile.gather_rows(pivot + mean_offset, squares - total * mean_offset)
     mean, centred_squares = _merge_moments(moments)
     rstd = inverse_root(centred_squares * (1 / tile.width), eps)
     shift = (pivot - mean) * rstd
-    return (chunk * rstd + shift for chunk in offsets)
+    return Normalized((chunk * rstd + shift for chunk in offsets), rstd, mean)
 
 
-def _rcp(count: cute.Int32) -> Float32:
-    return cute.arch.rcp_approx(Float32(count))
+def input_gradient(
+    grad: Fragment, unit: Fragment, rstd: Any, mean_product: Any, mean_grad: Any = None
+) -> Fragment:
+    """A norm's backward, given the row means of `grad * unit` and, for LayerNorm, of `grad`."""
+    scaled = grad * rstd if mean_grad is None else grad * rstd - mean_grad * rstd
+    return scaled - unit * (mean_product * rstd)
+
+
+def _reciprocal(count: Int32 | int) -> Float32 | float:
+    return 1 / count if isinstance(count, int) else cute.arch.rcp_approx(Float32(count))
 
 
 def _merge_moments(parts: Iterator[tuple[int, list[Fragment]]]) -> tuple[Fragment, Fragment]:

@@ -8,13 +8,14 @@ message `i + 2` before it has my `i + 1`, which I send only after reading its `i
 import operator
 from collections.abc import Callable, Iterator, Sequence
 
+import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64
 from cutlass.memory import SmemAllocator
 
 from normfuse.kernels.barrier import Barriers, wait_until
 from normfuse.kernels.control import Variable, only_if
-from normfuse.kernels.fragment import QUAD, Fragment, row_values
+from normfuse.kernels.fragment import QUAD, Fragment, first_column, row_values
 
 _QUADS = 8
 _POLL_BATCH = 8
@@ -46,6 +47,25 @@ def quad_reduce(
 def quad_broadcast(values: Fragment) -> Fragment:
     """The row values of the quad's first lane."""
     return row_values(_from_quad_lane(values[0], 0), _from_quad_lane(values[1], 0))
+
+
+def column_sums(values: Fragment) -> Float32:
+    """Add up the 16 rows of 32 columns. Each lane gets one column's sum: see `summed_column`."""
+    sums = [values[4 * j + c] + values[4 * j + 2 + c] for j in range(4) for c in range(2)]
+    # In each round a lane gives away half of its columns, and takes its partner's other half.
+    for distance in (16, 8, 4):
+        upper, half = (cute.arch.lane_idx() & distance) != 0, len(sums) // 2
+        sums = [
+            Float32(cutlass.select_(upper, high, low))
+            + cute.arch.shuffle_sync_bfly(Float32(cutlass.select_(upper, low, high)), distance)
+            for low, high in zip(sums[:half], sums[half:], strict=True)
+        ]
+    return sums[0]
+
+
+def summed_column() -> Int32:
+    quad = cute.arch.lane_idx() // QUAD
+    return quad // 2 * 8 + first_column() + quad % 2
 
 
 def _from_quad_lane(value: Float32, lane: int) -> Float32:
@@ -151,3 +171,77 @@ class GridExchange:
 
         wait_until(all_arrived, "mailbox", first, self._watchdog)
         return [word.value.bitcast(Float32) for word in received]
+
+
+class BlockReduction:
+    """Sums over all the threads that share a row: part of a warp, several warps, or a cluster."""
+
+    _WORDS = 4
+
+    def __init__(self, block_threads: int, row_threads: int, peers: int, watchdog: bool) -> None:
+        """`row_threads` consecutive threads in each of `peers` CTAs share a row."""
+        self._row_threads, self._peers = row_threads, peers
+        self._senders = row_threads // 32 * peers
+        if self._senders <= 1:
+            return
+        smem = SmemAllocator()
+        layout = cute.make_layout((self._WORDS, self._senders, block_threads // row_threads, 2))
+        self._inbox = smem.allocate_tensor(Float32, layout, byte_alignment=16)
+        self._round = Variable(Int32(0))
+        if peers > 1:
+            self._arrived = Barriers(smem, "row exchange", 2, watchdog)
+            self._arrived.initialize(lambda _: 1)
+            cute.arch.mbarrier_init_fence()
+            cute.arch.cluster_arrive_relaxed()
+
+    def join(self) -> None:
+        """Call once before any `sum`, and best after starting the first loads."""
+        if self._peers > 1:
+            cute.arch.cluster_wait()
+
+    def sum(self, *values: Float32) -> list[Float32]:
+        """Every thread of the block must call. All that share a row get the same bits."""
+        totals = _butterfly(values, min(self._row_threads, 32))
+        if self._senders <= 1:
+            return totals
+        count = self._round.value
+        self._round.value = count + 1
+        thread, lane = cute.arch.thread_idx()[0], cute.arch.lane_idx()
+        inbox = self._inbox[None, None, thread // self._row_threads, count & 1]
+        warp = thread % self._row_threads // 32
+        if self._peers > 1:
+            self._send_to_cluster(totals, inbox, warp, count)
+        else:
+            with only_if(lane == 0):
+                for index, total in enumerate(totals):
+                    inbox[index, warp] = total
+            cute.arch.sync_threads()
+
+        lanes = min(self._senders, 32)
+        messages = [inbox[None, lane % lanes + n].load() for n in range(0, self._senders, 32)]
+        parts = [sum((m[i] for m in messages[1:]), messages[0][i]) for i in range(len(values))]
+        return _butterfly(parts, lanes)
+
+    def _send_to_cluster(
+        self, totals: Sequence[Float32], inbox: cute.Tensor, warp: Int32, count: Int32
+    ) -> None:
+        # No CTA can leave while a message is on its way to it, as it waits for them all.
+        with only_if(warp == 0):
+            self._arrived.expect(count & 1, self._senders * self._WORDS * 4)
+        words = [total.bitcast(Int32) for total in totals] + [Int32(0)] * (
+            self._WORDS - len(totals)
+        )
+        sender = cute.arch.block_idx_in_cluster() * (self._row_threads // 32) + warp
+        lane = cute.arch.lane_idx()
+        with only_if(lane < self._peers):
+            slot = inbox[None, sender].iterator
+            cute.arch.store_async_dsmem(slot, tuple(words), self._arrived[count & 1], lane)
+        self._arrived.wait(count & 1, (count >> 1) & 1)
+
+
+def _butterfly(values: Sequence[Float32], lanes: int) -> list[Float32]:
+    """Sums over each aligned group of `lanes`, a power of two."""
+    totals = list(values)
+    for bit in range(lanes.bit_length() - 1):
+        totals = [total + cute.arch.shuffle_sync_bfly(total, 1 << bit) for total in totals]
+    return totals

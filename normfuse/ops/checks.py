@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from normfuse.config import GemmConfig
+from normfuse.reference import Norm
 
 _NORMS = ("rms", "layer")
 _AUTOCAST_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -45,6 +46,12 @@ class Inputs:
         self._check(name, tensor, may_be_fp32)
         if tensor.shape != shape:
             raise ValueError(f"{name} has shape {list(tensor.shape)}; it must be {list(shape)}")
+
+    def norm(self, norm: Norm, width: int) -> None:
+        check_choice("norm", norm.kind, _NORMS)
+        self.optional("norm_weight", norm.weight, (width,))
+        self.optional("norm_bias", norm.bias, (width,))
+        check_eps(norm.eps)
 
     def out_dtype(self, requested: torch.dtype | None) -> torch.dtype:
         if requested is None:
@@ -88,11 +95,6 @@ def check_eps(eps: float) -> None:
         raise TypeError(f"eps is a {type(eps).__name__}; it must be a float")
     if not 0 <= eps < math.inf:
         raise ValueError(f"eps is {eps}; it must be finite and at least 0")
-
-
-def check_norm(norm: str, eps: float) -> None:
-    check_choice("norm", norm, _NORMS)
-    check_eps(eps)
 
 
 def check_flag(name: str, value: bool) -> None:

@@ -11,24 +11,35 @@ from torch import Tensor
 from normfuse import hardware, jit
 from normfuse.config import GemmConfig
 from normfuse.kernels.fusion import Fusion
-from normfuse.kernels.sm90.spec import GemmSpec, Kind, Operand, Segment
-from normfuse.ops.layout import DTYPE_NAMES, as_gemm_inputs, as_input_tile, has_tma_rows
+from normfuse.kernels.sm90.spec import CONSUMER_WARPS, GemmSpec, Kind, Operand, Segment
+from normfuse.ops.layout import (
+    DTYPE_NAMES,
+    as_aligned_vector,
+    as_gemm_inputs,
+    as_input_tile,
+    has_tma_rows,
+)
 
+_TILES = "InputTile", "OutputTile"
 # What `GemmSpec` says about tensors, in plain tuples, which are far quicker to build and to hash.
-_Description = tuple[str, int, bool, bool, tuple[tuple[int, tuple[Any, ...]], ...]]
+_Description = tuple[str, tuple[int, ...], bool, bool, tuple[tuple[int, tuple[Any, ...]], ...]]
 
 
 def gemm(
     fusion: Fusion,
     config: GemmConfig,
-    x: Tensor,
+    xs: Sequence[Tensor],
     weights: Sequence[Tensor],
     arguments: Sequence[Sequence[Any]],
 ) -> None:
-    """Run `fusion` on `x @ weight.T`, with one `fusion.Arguments` for each weight or pair."""
+    """Run `fusion` on `x @ weight.T`, with one `fusion.Arguments` for each weight or pair.
+
+    Several `xs` take one weight each, and the fusion gets the sum of their products.
+    """
+    x = xs[0]
     if not x.shape[0]:
         return
-    description, tensors = _describe(fusion, x, weights, arguments)
+    description, tensors = _describe(fusion, xs, weights, arguments)
     kernel, clusters, mailbox_words = _prepare(fusion, config, description, x.get_device())
     mailboxes = x.new_zeros(mailbox_words, dtype=torch.int64) if mailbox_words else None
     kernel(*tensors, mailboxes, clusters)
@@ -37,12 +48,18 @@ def gemm(
 def gemm_spec(
     fusion: Fusion,
     config: GemmConfig,
-    x: Tensor,
+    xs: Sequence[Tensor],
     weights: Sequence[Tensor],
     arguments: Sequence[Sequence[Any]],
 ) -> GemmSpec:
     """The kernel that `gemm` would launch. The tensors may be on any device."""
-    return _spec(fusion, config, _describe(fusion, x, weights, arguments)[0])
+    return _spec(fusion, config, _describe(fusion, xs, weights, arguments)[0])
+
+
+def column_sum_slots(config: GemmConfig, width: int, device: torch.device) -> int:
+    """How many rows a `ColumnSums` workspace needs."""
+    teams = hardware.query(device.index).capacity(1) // -(-width // config.tile_n)
+    return teams * CONSUMER_WARPS
 
 
 @functools.cache
@@ -52,40 +69,47 @@ def _kinds(fusion: Fusion) -> list[Kind]:
 
 
 def _describe(
-    fusion: Fusion, x: Tensor, weights: Sequence[Tensor], arguments: Sequence[Sequence[Any]]
+    fusion: Fusion,
+    xs: Sequence[Tensor],
+    weights: Sequence[Tensor],
+    arguments: Sequence[Sequence[Any]],
 ) -> tuple[_Description, tuple[Any, ...]]:
-    (x,), x_transposed = as_gemm_inputs([x])
-    weights, weight_transposed = as_gemm_inputs(list(weights))
-    kinds = _kinds(fusion)
+    xs, x_transposed = as_gemm_inputs(xs)
+    weights, weight_transposed = as_gemm_inputs(weights)
+    kinds, parts = _kinds(fusion), 1 + fusion.paired
     segments, placed = [], []
-    for weight, given in zip(weights[:: 1 + fusion.paired], arguments, strict=True):
+    for segment, given in enumerate(arguments):
         values = list(given)
-        operands: list[Any] = []
-        for index, (kind, value) in enumerate(zip(kinds, values, strict=True)):
+        operands: list[Any] = [None] * len(kinds)
+        for index, value in enumerate(given):
             if value is None:
-                operands.append(None)
-            elif kind == "Float32":
-                operands.append((kind,))
-            else:
-                if kind == "InputTile":
-                    values[index] = value = as_input_tile(value)
-                by_tma = kind.endswith("Tile") and has_tma_rows(value)
-                operands.append((kind, DTYPE_NAMES[value.dtype], by_tma))
-        segments.append((weight.shape[0], tuple(operands)))
+                continue
+            kind = kinds[index]
+            if kind == "Float32":
+                operands[index] = (kind,)
+                continue
+            if kind == "InputTile":
+                values[index] = value = as_input_tile(value)
+            elif kind == "DepthVector":
+                values[index] = as_aligned_vector(value)
+            by_tma = kind in _TILES and has_tma_rows(value)
+            operands[index] = kind, DTYPE_NAMES[value.dtype], by_tma
+        segments.append((weights[segment * parts].shape[0], tuple(operands)))
         placed.append(values)
-    description = DTYPE_NAMES[x.dtype], x.shape[1], x_transposed, weight_transposed, tuple(segments)
-    return description, (x, weights, placed)
+    depths = tuple([x.shape[1] for x in xs])
+    description = DTYPE_NAMES[xs[0].dtype], depths, x_transposed, weight_transposed, tuple(segments)
+    return description, (xs, weights, placed)
 
 
 def _spec(fusion: Fusion, config: GemmConfig, description: _Description) -> GemmSpec:
-    dtype, depth, x_transposed, weight_transposed, widths_and_operands = description
+    dtype, depths, x_transposed, weight_transposed, widths_and_operands = description
     segments = tuple(
         Segment(width, tuple(operand and Operand(*operand) for operand in operands))
         for width, operands in widths_and_operands
     )
     watchdog = jit.watchdog_requested()
     return GemmSpec(
-        fusion, config, dtype, depth, segments, x_transposed, weight_transposed, watchdog
+        fusion, config, dtype, depths, segments, x_transposed, weight_transposed, watchdog
     )
 
 

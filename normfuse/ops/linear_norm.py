@@ -1,19 +1,18 @@
 """`linear_norm`: a linear layer and the norm after it."""
 
-import functools
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from normfuse import jit, reference
 from normfuse.config import GemmConfig
-from normfuse.cost import Problem
 from normfuse.heuristics import Explanation
 from normfuse.ops import checks, registration, routes
-from normfuse.ops.gemm import gemm
-from normfuse.ops.layout import as_rows
+from normfuse.ops.layout import as_rows, optional_rows, with_shape
+from normfuse.ops.norm_backward import Incoming, Request, Saved, dtype_if, norm_backward
+from normfuse.ops.normalize import Wanted, prenorm_dtype
+from normfuse.ops.producer import Producer, ProducerBackward, produce_normalized
+from normfuse.reference import Norm
 
 
 def linear_norm(
@@ -51,164 +50,108 @@ def linear_norm(
     Returns:
         `y`, or `(y, z)`.
     """
-    extras = norm_weight, norm_bias, residual, post_residual
-    inputs = _check(x, weight, bias, *extras, norm, eps, return_prenorm, config)
-    out_dtype = inputs.out_dtype(out_dtype)
-    tensors = inputs.cast(x), inputs.cast(weight), inputs.cast(bias), *extras
+    producer, layer = Producer(x, weight, bias, residual), Norm(norm, norm_weight, norm_bias, eps)
+    inputs = _check(producer, layer, post_residual, return_prenorm, config)
+    out_dtype, producer = inputs.out_dtype(out_dtype), producer.cast(inputs)
+    tensors = *producer, norm_weight, norm_bias, post_residual
     training = registration.needs_grad(tensors)
     if not training and registration.can_skip_dispatcher(tensors):
-        y, z = _forward(*tensors, norm, float(eps), out_dtype, return_prenorm, config)
+        y, z = _forward(producer, layer, post_residual, Wanted(out_dtype, return_prenorm), config)
     else:
-        packed = registration.pack_config(config)
-        y, z = _op(*tensors, norm, eps, out_dtype, return_prenorm or training, packed)
+        options = out_dtype, return_prenorm or training, registration.pack_config(config)
+        y, z = _op(*producer, *layer, post_residual, *options)
     return (y, z) if return_prenorm else y
 
 
 def _check(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    norm_weight: Tensor | None,
-    norm_bias: Tensor | None,
-    residual: Tensor | None,
+    producer: Producer,
+    norm: Norm,
     post_residual: Tensor | None,
-    norm: str,
-    eps: float,
     return_prenorm: bool,
     config: GemmConfig | None,
 ) -> checks.Inputs:
-    inputs = checks.Inputs(x)
-    inputs.weight("weight", weight, x.shape[-1])
-    row = (weight.shape[0],)
-    inputs.optional("bias", bias, row, may_be_fp32=False)
-    inputs.optional("norm_weight", norm_weight, row)
-    inputs.optional("norm_bias", norm_bias, row)
-    inputs.optional("residual", residual, (*x.shape[:-1], *row))
-    inputs.optional("post_residual", post_residual, (*x.shape[:-1], *row))
-    checks.check_norm(norm, eps)
+    inputs = producer.check()
+    inputs.norm(norm, producer.weight.shape[0])
+    if post_residual is not None:
+        inputs.optional("post_residual", post_residual, producer.shape)
     checks.check_flag("return_prenorm", return_prenorm)
     checks.check_config(config)
     return inputs
 
 
-def _prenorm_dtype(dtype: torch.dtype, residual: Tensor | None) -> torch.dtype:
-    return dtype if residual is None else torch.promote_types(dtype, residual.dtype)
-
-
-def _problem(
-    x: Tensor,
-    weight: Tensor,
-    residual: Tensor | None,
-    post_residual: Tensor | None,
-    out_dtype: torch.dtype,
-    z_dtype: torch.dtype | None,
-) -> Problem:
-    input_bytes = sum(tile.itemsize for tile in (residual, post_residual) if tile is not None)
-    output_bytes = out_dtype.itemsize + (z_dtype.itemsize if z_dtype else 0)
-    width, depth = weight.shape
-    return Problem(math.prod(x.shape[:-1]), depth, (width,), True, None, input_bytes, output_bytes)
-
-
-def _explain(out_dtype: torch.dtype | None, **call: Any) -> Explanation:
-    inputs = _check(**call)
-    x, residual = call["x"], call["residual"]
-    tensors = [value for value in call.values() if isinstance(value, Tensor)]
-    keeps_prenorm = call["return_prenorm"] or registration.needs_grad(tensors)
-    z_dtype = _prenorm_dtype(inputs.dtype, residual) if keeps_prenorm else None
-    out_dtype = inputs.out_dtype(out_dtype)
-    problem = _problem(x, call["weight"], residual, call["post_residual"], out_dtype, z_dtype)
-    return routes.plan(x.device, inputs.dtype, problem, call["config"])
-
-
-@functools.cache
-def fusion_for(norm: str) -> Any:
-    with jit.using_dsl():
-        from normfuse.kernels.fusions.norm_forward import NormForward
-    return NormForward(norm)
+def _explain(call: Any) -> Explanation:
+    producer = Producer(call.x, call.weight, call.bias, call.residual)
+    norm = Norm(call.norm, call.norm_weight, call.norm_bias, call.eps)
+    inputs = _check(producer, norm, call.post_residual, call.return_prenorm, call.config)
+    wanted = Wanted(inputs.out_dtype(call.out_dtype), call.return_prenorm or call.training)
+    problem = producer.problem(inputs.dtype, wanted, call.post_residual)
+    return routes.plan(call.x.device, inputs.dtype, problem, call.config)
 
 
 def _forward(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    norm_weight: Tensor | None,
-    norm_bias: Tensor | None,
-    residual: Tensor | None,
+    producer: Producer,
+    norm: Norm,
     post_residual: Tensor | None,
-    norm: str,
-    eps: float,
-    out_dtype: torch.dtype,
-    keep_prenorm: bool,
+    wanted: Wanted,
     config: GemmConfig | None,
 ) -> tuple[Tensor, Tensor | None]:
-    z_dtype = _prenorm_dtype(x.dtype, residual) if keep_prenorm else None
-    problem = _problem(x, weight, residual, post_residual, out_dtype, z_dtype)
-    plan = routes.plan(x.device, x.dtype, problem, config)
-    vectors = bias, norm_weight, norm_bias
-    if plan.config is None:
-        if plan.route == "torch":
-            routes.announce_torch_route(x.device, plan.reason)
-        y, prenorm = reference.linear_norm(
-            x, weight, *vectors, residual, post_residual, norm, eps, out_dtype
-        )
-        return y.contiguous(), prenorm.contiguous() if keep_prenorm else None
+    device, dtype = producer.x.device, producer.x.dtype
+    plan = routes.plan(device, dtype, producer.problem(dtype, wanted, post_residual), config)
+    routes.announce(device, plan)
+    y, z, _ = produce_normalized(producer, norm, wanted, plan.config, post_residual)
+    shape = producer.shape
+    return with_shape(y, shape), with_shape(z, shape)
 
-    shape = (*x.shape[:-1], weight.shape[0])
-    y = x.new_empty(shape, dtype=out_dtype)
-    z = x.new_empty(shape, dtype=z_dtype) if keep_prenorm else None
-    tiles = [None if t is None else as_rows(t) for t in (residual, post_residual, y, z)]
-    gemm(fusion_for(norm), plan.config, as_rows(x), [weight], [(*vectors, *tiles, eps)])
-    return y, z
+
+def _unpack(arguments: tuple[Any, ...]) -> tuple[Producer, Norm, Any, Wanted, GemmConfig | None]:
+    post_residual, out_dtype, keep_prenorm, config = arguments[8:]
+    wanted, config = Wanted(out_dtype, keep_prenorm), registration.unpack_config(config)
+    return Producer(*arguments[:4]), Norm(*arguments[4:8]), post_residual, wanted, config
 
 
 def _implementation(*arguments: Any) -> tuple[Tensor, Tensor]:
-    y, z = _forward(*arguments[:-1], registration.unpack_config(arguments[-1]))  # type: ignore[call-arg]
-    return y, y.new_empty(0) if z is None else z
+    y, z = _forward(*_unpack(arguments))
+    return y, registration.or_empty(z, y)
 
 
-def _fake(x: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    _, _, _, residual, _, _, _, out_dtype, keep_prenorm, _ = rest
-    y = x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=out_dtype)
-    z_dtype = _prenorm_dtype(x.dtype, residual)
-    return y, torch.empty_like(y, dtype=z_dtype) if keep_prenorm else y.new_empty(0)
+def _fake(*arguments: Any) -> tuple[Tensor, Tensor]:
+    producer, _, _, wanted, _ = _unpack(arguments)
+    y = producer.x.new_empty(producer.shape, dtype=wanted.dtype)
+    z_dtype = prenorm_dtype(producer.x.dtype, producer.residual)
+    return y, torch.empty_like(y, dtype=z_dtype) if wanted.prenorm else y.new_empty(0)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    x, weight, _, norm_weight, _, _, _, ctx.norm, ctx.eps, _, keep_prenorm, _ = inputs
-    if not keep_prenorm:
-        raise RuntimeError("keep_prenorm is False; it must be True when gradients are needed")
-    ctx.dtypes = [None if tensor is None else tensor.dtype for tensor in inputs[:7]]
-    needs_x, needs_weight = ctx.needs_input_grad[:2]
-    ctx.save_for_backward(
-        x if needs_weight else None, weight if needs_x else None, norm_weight, output[1]
-    )
-    ctx.set_materialize_grads(False)
-
-
-def _backward(ctx: Any, grad_y: Tensor | None, grad_z: Tensor | None) -> tuple[Tensor | None, ...]:
-    x, weight, norm_weight, z = ctx.saved_tensors
+    producer, norm, post_residual, wanted, _ = _unpack(inputs)
+    registration.check_prepared_for_backward("keep_prenorm", wanted.prenorm)
     needed = ctx.needs_input_grad
-    grads: list[Tensor | None] = [None] * 7
+    ctx.producer, ctx.dtype = ProducerBackward(producer, needed[:4]), producer.x.dtype
+    ctx.norm, ctx.post_dtype = norm.without_parameters(), dtype_if(needed[8], post_residual)
+    ctx.parameter_dtypes = dtype_if(needed[5], norm.weight), dtype_if(needed[6], norm.bias)
+    ctx.save_for_backward(*ctx.producer.to_save(producer), norm.weight, output[1])
+
+
+def _backward(ctx: Any, grad_y: Tensor | None, grad_z: Tensor | None) -> tuple[Any, ...]:
+    x, weight, norm_weight, z = ctx.saved_tensors
+    grad_z, rounded, grad_norm, grad_post = optional_rows(grad_z), None, [None, None], None
     if grad_y is not None:
-        through_norm, unit = reference.normalize_backward(grad_y, z, ctx.norm, norm_weight, ctx.eps)
-        grad_z = through_norm if grad_z is None else through_norm + grad_z
-        grads[3] = as_rows(grad_y * unit).sum(0) if needed[3] else None
-        grads[4] = as_rows(grad_y).sum(0, dtype=unit.dtype) if needed[4] else None
-        grads[6] = grad_y if needed[6] else None
-    if grad_z is not None:
-        grad_product = grad_z.to(ctx.dtypes[0])
-        grads[0] = grad_product @ weight if needed[0] else None
-        grads[1] = as_rows(grad_product).T @ as_rows(x) if needed[1] else None
-        grads[2] = as_rows(grad_z).sum(0) if needed[2] else None
-        grads[5] = grad_z if needed[5] else None
-    rounded = [g if g is None else g.to(dtype) for g, dtype in zip(grads, ctx.dtypes, strict=True)]
-    return *rounded, None, None, None, None, None
+        grad_z, rounded, _, *grad_norm = norm_backward(
+            ctx.norm._replace(weight=norm_weight),
+            Saved(as_rows(z), None, False, ctx.dtype),
+            Incoming(normed=as_rows(grad_y), prenorm=grad_z),
+            Request(
+                ctx.producer.z_dtype, ctx.producer.rounded_z_dtype, None, *ctx.parameter_dtypes
+            ),
+        )
+        grad_post = ctx.post_dtype and grad_y.to(ctx.post_dtype)
+    grads = ctx.producer.gradients(x, weight, grad_z, rounded)
+    return *grads, None, *grad_norm, None, grad_post, None, None, None
 
 
 _op = registration.register(
-    "linear_norm(Tensor x, Tensor weight, Tensor? bias, Tensor? norm_weight, Tensor? norm_bias,"
-    " Tensor? residual, Tensor? post_residual, str norm, float eps, ScalarType out_dtype,"
-    " bool keep_prenorm, int[]? config) -> (Tensor, Tensor)",
+    "linear_norm(Tensor x, Tensor weight, Tensor? bias, Tensor? residual, str norm,"
+    " Tensor? norm_weight, Tensor? norm_bias, float eps, Tensor? post_residual,"
+    " ScalarType out_dtype, bool keep_prenorm, int[]? config) -> (Tensor, Tensor)",
     _implementation,
     _fake,
 )

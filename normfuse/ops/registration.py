@@ -31,7 +31,25 @@ def register_autograd(op: Any, save: Callable[..., None], backward: Callable[...
             )
         return backward(ctx, *grads)
 
-    torch.library.register_autograd(op, first_order_backward, setup_context=save, lib=_library)
+    def setup(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.set_materialize_grads(False)
+        save(ctx, inputs, output)
+
+    torch.library.register_autograd(op, first_order_backward, setup_context=setup, lib=_library)
+
+
+def requiring_grad(arguments: Sequence[Any]) -> list[Any]:
+    """`ctx.needs_input_grad`, but with lists kept apart, which during setup they are not."""
+    return [
+        requiring_grad(value) if isinstance(value, list) else getattr(value, "requires_grad", False)
+        for value in arguments
+    ]
+
+
+def check_prepared_for_backward(flag: str, value: bool) -> None:
+    """For callers of `torch.ops.normfuse`. The public functions set the flag themselves."""
+    if not value:
+        raise RuntimeError(f"{flag} is False; it must be True when gradients are needed")
 
 
 def needs_grad(tensors: Sequence[Tensor | None]) -> bool:
@@ -61,6 +79,11 @@ def can_skip_dispatcher(tensors: Sequence[Tensor | None]) -> bool:
 def _refuse_tangents(tensors: Sequence[Tensor | None]) -> None:
     if any(t is not None and forward_ad.unpack_dual(t).tangent is not None for t in tensors):
         raise RuntimeError("normfuse got a forward-mode tangent; only reverse mode is allowed")
+
+
+def or_empty(tensor: Tensor | None, like: Tensor) -> Tensor:
+    """An op cannot return `None`."""
+    return like.new_empty(0) if tensor is None else tensor
 
 
 def pack_config(config: GemmConfig | None) -> list[int] | None:

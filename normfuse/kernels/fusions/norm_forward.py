@@ -10,7 +10,7 @@ from typing import NamedTuple
 from cutlass import Float32
 
 from normfuse.kernels.fragment import pinned
-from normfuse.kernels.fusion import ColumnVector, Fusion, InputTile, OutputTile, Tile
+from normfuse.kernels.fusion import ColumnVector, Fusion, InputTile, OutputRows, OutputTile, Tile
 from normfuse.kernels.norm import layer_normalize, rms_normalize
 
 
@@ -27,6 +27,8 @@ class NormForward(Fusion):
         y: OutputTile
         z: OutputTile | None
         eps: Float32
+        rstd: OutputRows | None = None
+        mean: OutputRows | None = None
 
     @property
     def exchanged_values(self) -> int:
@@ -40,13 +42,20 @@ class NormForward(Fusion):
                 z += arguments.bias.load(chunk)
             if arguments.residual:
                 z += arguments.residual.load(chunk)
+            if arguments.z and arguments.rstd:
+                z = arguments.z.rounded(z)  # Backward will apply the statistics to the stored z.
             z = pinned(z)
             if arguments.z:
                 arguments.z.store(chunk, z)
             prenorm.append(z)
 
         normalize = layer_normalize if self.norm == "layer" else rms_normalize
-        for chunk, y in enumerate(normalize(tile, prenorm, arguments.eps)):
+        normalized = normalize(tile, prenorm, arguments.eps)
+        if arguments.rstd:
+            arguments.rstd.store(normalized.rstd)
+        if arguments.mean:
+            arguments.mean.store(normalized.mean)
+        for chunk, y in enumerate(normalized.chunks):
             if arguments.norm_weight:
                 y *= arguments.norm_weight.load(chunk)
             if arguments.norm_bias:

@@ -1,16 +1,23 @@
-"""No fusion, `y = x @ weight.T`: the main loop's own speed, against which the others are judged."""
+"""No norm, `z = x @ weight.T + bias + residual`: for when the next GEMM takes the statistics."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from normfuse.kernels.fusion import Fusion, OutputTile, Tile
+from normfuse.kernels.fusion import ColumnVector, Fusion, InputTile, OutputTile, Tile
 
 
 @dataclass(frozen=True)
 class Plain(Fusion):
     class Arguments(NamedTuple):
-        y: OutputTile
+        bias: ColumnVector | None
+        residual: InputTile | None
+        z: OutputTile
 
     def finish(self, tile: Tile, arguments: Arguments) -> None:
         for chunk in tile.chunks:
-            arguments.y.store(chunk, tile.accumulator(chunk))
+            z = tile.accumulator(chunk)
+            if arguments.bias:
+                z += arguments.bias.load(chunk)
+            if arguments.residual:
+                z += arguments.residual.load(chunk)
+            arguments.z.store(chunk, z)

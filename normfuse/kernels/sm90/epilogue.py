@@ -1,6 +1,6 @@
 """What surrounds a consumer's K loop: fetching the fusion's inputs before, and running it after."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import cutlass.cute as cute
@@ -9,13 +9,19 @@ from cutlass.memory import SmemAllocator
 
 from normfuse.kernels.barrier import Barriers
 from normfuse.kernels.control import only_if
-from normfuse.kernels.fragment import DTYPES, ROWS
+from normfuse.kernels.fragment import DTYPES, ROWS, row_offsets
 from normfuse.kernels.reduce import ClusterExchange, GridExchange
 from normfuse.kernels.sm90.matrices import InputRing, OutputRing, StagedOutput, UnalignedMatrix
 from normfuse.kernels.sm90.spec import CONSUMER_WARPS, ITEM_BYTES, GemmSpec, Operand
 from normfuse.kernels.sm90.tile import TileOperand, WarpTile
 from normfuse.kernels.sm90.tma import tile_layout, tile_slots
-from normfuse.kernels.sm90.vectors import HeldVector, StagedVector
+from normfuse.kernels.sm90.vectors import (
+    FetchedRows,
+    HeldVector,
+    RunningColumnSums,
+    StagedVector,
+    StoredRows,
+)
 from normfuse.kernels.sm90.walk import TileWalk
 
 
@@ -84,11 +90,21 @@ class Epilogue:
             InputRing(*parts, warp * buffers.input_slots, buffers.input_slots)
             for parts in zip(descriptors, memory.inputs, memory.loaded, strict=True)
         ]
+        # A team is the CTAs that share rows. Only fusions that exchange values have fixed ones.
+        team = walk.cluster // spec.column_blocks * config.cluster_m + walk.rank_m
+        column = walk.tile(0)[1]
         if isinstance(memory.exchange, ClusterExchange):
-            memory.exchange.join(warp, walk.rank_n, walk.rank_m * config.cluster_n)
+            memory.exchange.join(warp, column, walk.rank_m * config.cluster_n)
         elif memory.exchange:
-            team = walk.cluster // spec.column_blocks * config.cluster_m + walk.rank_m
-            memory.exchange.join(warp, walk.tile(0)[1], team)
+            memory.exchange.join(warp, column, team)
+        self._sums = [
+            RunningColumnSums(
+                workspace[team * CONSUMER_WARPS + warp, None],
+                column * spec.tile_width,
+                spec.tile_width,
+            )
+            for workspace in self._select(0, "ColumnSums")
+        ]
 
     def _select(self, segment: int, kind: str, by_tma: bool = False) -> list[Any]:
         pairs = zip(self._spec.segments[segment].operands, self._arguments[segment], strict=True)
@@ -122,28 +138,34 @@ class Epilogue:
         ]
         for ring in self._rings:
             ring.start(self._positions)
+        self._rows = [row_offsets() + strip[0][0] * ROWS for strip in self._positions]
+        self._fetched_rows = [
+            [FetchedRows(vector, rows) for vector in self._select(0, "InputRows")]
+            for rows in self._rows
+        ]
         for vectors in self._staged:
             for vector in vectors:
                 vector.fetch(self._segment_column * spec.tile_width)
 
     def finish(self, strips: Sequence[tuple[cute.Tensor, Any]]) -> None:
         """Run the fusion on each of the warp's accumulator strips."""
-        spec = self._spec
+        spec, slots = self._spec, self._spec.buffers.output_slots
         for segment, tiles in enumerate(spec.segment_tiles):
             with only_if(self._walk.within(self._column, tiles)):
                 self._publish(self._staged[segment])
-                operands = self._open_operands(segment)
-                for strip, positions in zip(strips, self._positions, strict=True):
-                    corner = positions[0][0], self._segment_column
+                output_ring = OutputRing(self._warp * slots, slots)
+                for index, strip in enumerate(strips):
+                    place = self._rows[index], self._segment_column
                     width = spec.segments[segment].width
-                    tile = WarpTile(spec, width, corner, strip, self._memory.exchange)
-                    placed = [
-                        TileOperand(operand, positions)
-                        if isinstance(operand, _MATRICES)
-                        else operand
-                        for operand in operands
-                    ]
-                    spec.fusion.finish(tile, spec.fusion.Arguments(*placed))
+                    tile = WarpTile(spec, width, place, strip, self._memory.exchange)
+                    operands = self._operands(segment, index, output_ring)
+                    spec.fusion.finish(tile, spec.fusion.Arguments(*operands))
+
+    def close(self) -> None:
+        """After the warp's last tile."""
+        for sums in self._sums:
+            sums.flush()
+        cute.arch.cp_async_bulk_wait_group(0, read=True)
 
     def _publish(self, vectors: Sequence[StagedVector]) -> None:
         if not vectors:
@@ -154,24 +176,28 @@ class Epilogue:
             vector.publish()
         cute.arch.barrier(barrier_id=1 + self._group, number_of_threads=128)
 
-    def _open_operands(self, segment: int) -> list[Any]:
-        buffers = self._spec.buffers
-        vectors, rings = iter(self._vectors[segment]), iter(self._rings)
-        output_ring = OutputRing(self._warp * buffers.output_slots, buffers.output_slots)
-
-        def open_operand(operand: Operand | None, argument: Any) -> Any:
-            if operand is None or operand.kind in ("Float32", "DepthVector"):
-                return argument
-            if operand.kind == "ColumnVector":
-                return next(vectors)
-            if not operand.by_tma:
-                return UnalignedMatrix(argument, buffers.chunk_width)
-            if operand.kind == "InputTile":
-                return next(rings)
-            return StagedOutput(argument, self._memory.output_slots(operand), output_ring)
-
+    def _operands(self, segment: int, strip: int, output_ring: OutputRing) -> Iterator[Any]:
+        """The fusion's arguments, as the objects through which it reaches one strip of them."""
+        opened: dict[str, Iterator[Any]] = {
+            "ColumnVector": iter(self._vectors[segment]),
+            "ColumnSums": iter(self._sums),
+            "InputRows": iter(self._fetched_rows[strip]),
+        }
+        rings, positions = iter(self._rings), self._positions[strip]
         operands = self._spec.segments[segment].operands
-        return list(map(open_operand, operands, self._arguments[segment]))
-
-
-_MATRICES = InputRing, StagedOutput, UnalignedMatrix
+        for operand, argument in zip(operands, self._arguments[segment], strict=True):
+            if operand is None or operand.kind in ("Float32", "DepthVector"):
+                yield argument
+            elif operand.kind in opened:
+                yield next(opened[operand.kind])
+            elif operand.kind == "OutputRows":
+                yield StoredRows(argument, self._rows[strip], self._segment_column)
+            elif not operand.by_tma:
+                yield TileOperand(
+                    UnalignedMatrix(argument, self._spec.buffers.chunk_width), positions
+                )
+            elif operand.kind == "InputTile":
+                yield TileOperand(next(rings), positions)
+            else:
+                slots = self._memory.output_slots(operand)
+                yield TileOperand(StagedOutput(argument, slots, output_ring), positions)

@@ -39,7 +39,7 @@ class Gemm:
     @cute.jit(preprocess=False)
     def __call__(
         self,
-        x: cute.Tensor,
+        xs: Any,
         weights: Any,
         arguments: Any,
         mailboxes: Any,
@@ -47,7 +47,10 @@ class Gemm:
         stream: Any,
     ) -> None:
         spec, config = self.spec, self.spec.config
-        x_tma = describe(_load(config.cluster_n), x, (config.tile_m, TILE_K), spec.x_transposed)
+        x_tmas = tuple(
+            describe(_load(config.cluster_n), x, (config.tile_m, TILE_K), spec.x_transposed)
+            for x in xs
+        )
         weight_tmas = tuple(
             describe(_load(config.cluster_m), w, (spec.tile_width, TILE_K), spec.weight_transposed)
             for w in weights
@@ -56,9 +59,9 @@ class Gemm:
             tuple(map(self._describe_operand, segment.operands, values))
             for segment, values in zip(spec.segments, arguments, strict=True)
         )
-        rows = x.shape[0]
+        rows = xs[0].shape[0]
         clusters = cutlass.min(spec.schedule.blocks(rows), max_clusters)
-        self.normfuse_gemm(x_tma, weight_tmas, described, mailboxes, rows).launch(
+        self.normfuse_gemm(x_tmas, weight_tmas, described, mailboxes, rows).launch(
             grid=(clusters * config.cluster_size, 1, 1),
             block=(_THREADS, 1, 1),
             cluster=(config.cluster_size, 1, 1) if config.cluster_size > 1 else None,
@@ -77,7 +80,7 @@ class Gemm:
 
     @cute.kernel(preprocess=False)
     def normfuse_gemm(
-        self, x: Any, weights: Any, arguments: Any, mailboxes: Any, rows: Int32
+        self, xs: Any, weights: Any, arguments: Any, mailboxes: Any, rows: Int32
     ) -> None:
         spec, smem, warp = self.spec, SmemAllocator(), cute.arch.warp_idx()
         walk = TileWalk(spec, rows)
@@ -93,7 +96,7 @@ class Gemm:
             self._set_registers(cute.arch.setmaxregister_decrease, _PRODUCER_REGISTERS)
             with only_if(warp == CONSUMER_WARPS):
                 index = spec.depth_vector_index
-                stages.produce(x, weights, None if index is None else arguments[0][index])
+                stages.produce(xs, weights, None if index is None else arguments[0][index])
 
         def consumer() -> None:
             self._set_registers(cute.arch.setmaxregister_increase, _CONSUMER_REGISTERS)
@@ -125,7 +128,7 @@ class Gemm:
                 # Turn 0 waits for parity 1, which a new barrier counts as complete.
                 tensor_cores.wait(group, ((turn - 1) >> 1) & 1)
             epilogue.finish(main_loop.run(turn, hand_over))
-        cute.arch.cp_async_bulk_wait_group(0, read=True)
+        epilogue.close()
 
     def _synchronize(self) -> None:
         if self.spec.config.cluster_size > 1:

@@ -67,8 +67,10 @@ class MainLoop:
         """For each K step: its number, whether it is the first, and its columns inside `x`."""
         # The first step has its own code. Were it told apart at run time, ptxas would keep the
         # accumulator's registers reserved throughout the epilogue, which then spills.
-        whole_steps, leftover = divmod(self._spec.depth, TILE_K)
-        yield 0, True, min(self._spec.depth, TILE_K)
+        spec = self._spec
+        depth = spec.depths[0] if spec.fusion.scans_input else spec.k_steps * TILE_K
+        whole_steps, leftover = divmod(depth, TILE_K)
+        yield 0, True, min(depth, TILE_K)
         if whole_steps > 1:
             for k in runtime_range(1, whole_steps):
                 yield k, False, TILE_K

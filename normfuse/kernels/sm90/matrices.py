@@ -115,6 +115,7 @@ class OutputRing:
 class StagedOutput:
     def __init__(self, descriptor: Any, slots: cute.Tensor, ring: OutputRing) -> None:
         self._copy, self._slots, self._ring = TileCopy(descriptor, slots), slots, ring
+        self.dtype = slots.element_type
 
     def store(self, position: Coordinate, values: Fragment) -> None:
         copy = _slot_copy(self._slots, warp.StMatrix8x8x16bOp)
@@ -133,6 +134,7 @@ class UnalignedMatrix:
 
     def __init__(self, matrix: cute.Tensor, chunk_width: int) -> None:
         self._matrix, self._shape = matrix, _fragment_shape(chunk_width)
+        self.dtype = matrix.element_type
 
     def _elements(self, position: Coordinate) -> Iterator[tuple[Any, Any]]:
         """Each fragment coordinate with its element, inside a branch that checks the bounds."""

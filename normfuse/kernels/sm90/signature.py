@@ -26,6 +26,10 @@ def _operand(operand: Operand | None, rows: Any, depth: int, width: int) -> Any:
         return Float32(0)
     if operand.kind == "DepthVector":
         return make_fake_tensor(DTYPES[operand.dtype], (depth,), (1,), assumed_align=16)
+    if operand.kind in ("InputRows", "OutputRows"):
+        return make_fake_tensor(Float32, (rows,), (1,))
+    if operand.kind == "ColumnSums":
+        return _matrix(operand.dtype, (cute.sym_int32(), width), by_tma=False)
     if operand.kind == "ColumnVector":
         return make_fake_tensor(DTYPES[operand.dtype], (width,), (cute.sym_int64(),))
     return _matrix(operand.dtype, (rows, width), operand.by_tma)
@@ -33,18 +37,21 @@ def _operand(operand: Operand | None, rows: Any, depth: int, width: int) -> Any:
 
 def fake_arguments(spec: GemmSpec) -> tuple[Any, ...]:
     rows = cute.sym_int32()
-    x = _matrix(spec.dtype, (rows, spec.depth), transposed=spec.x_transposed)
+    xs = tuple(_matrix(spec.dtype, (rows, k), transposed=spec.x_transposed) for k in spec.depths)
     weights = tuple(
-        _matrix(spec.dtype, (segment.width, spec.depth), transposed=spec.weight_transposed)
+        _matrix(spec.dtype, (segment.width, depth), transposed=spec.weight_transposed)
+        for depth in spec.depths
         for segment in spec.segments
         for _ in range(spec.parts)
     )
     arguments = tuple(
-        tuple(_operand(operand, rows, spec.depth, segment.width) for operand in segment.operands)
+        tuple(
+            _operand(operand, rows, spec.depths[0], segment.width) for operand in segment.operands
+        )
         for segment in spec.segments
     )
     mailboxes = None
     if spec.exchange == "grid":
         mailboxes = make_fake_tensor(Int64, (cute.sym_int32(),), (1,), assumed_align=8)
     stream = make_fake_stream(use_tvm_ffi_env_stream=True)
-    return x, weights, arguments, mailboxes, Int32(0), stream
+    return xs, weights, arguments, mailboxes, Int32(0), stream

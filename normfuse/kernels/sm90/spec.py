@@ -21,7 +21,16 @@ _LONG_LIVED_REGISTERS = 176  # Of a consumer's 240. An epilogue needs the rest a
 _REGISTERS_PER_INPUT = 16
 _L2_WEIGHT_BYTES = 12 << 20
 
-Kind = Literal["ColumnVector", "DepthVector", "InputTile", "OutputTile", "Float32"]
+Kind = Literal[
+    "ColumnSums",
+    "ColumnVector",
+    "DepthVector",
+    "Float32",
+    "InputRows",
+    "InputTile",
+    "OutputRows",
+    "OutputTile",
+]
 
 
 @dataclass(frozen=True)
@@ -62,7 +71,8 @@ class GemmSpec:
     fusion: Fusion
     config: GemmConfig
     dtype: str
-    depth: int
+    depths: tuple[int, ...]
+    """K. With several, the product is the sum of one `x @ weight.T` for each."""
     segments: tuple[Segment, ...]
     x_transposed: bool = False
     weight_transposed: bool = False
@@ -70,7 +80,8 @@ class GemmSpec:
 
     def __str__(self) -> str:
         widths = "+".join(str(segment.width) for segment in self.segments)
-        return f"GEMM with {self.fusion}, {self.dtype}, K={self.depth}, N={widths}, {self.config}"
+        depths = "+".join(map(str, self.depths))
+        return f"GEMM with {self.fusion}, {self.dtype}, K={depths}, N={widths}, {self.config}"
 
     def entry_point(self) -> tuple[Any, tuple[Any, ...]]:
         """The function to compile, and stand-ins for its arguments."""
@@ -79,9 +90,14 @@ class GemmSpec:
 
         return Gemm(self), fake_arguments(self)
 
+    @cached_property
+    def term_steps(self) -> list[range]:
+        """The K steps of each term of the product."""
+        return _consecutive([-(-depth // TILE_K) for depth in self.depths])
+
     @property
     def k_steps(self) -> int:
-        return -(-self.depth // TILE_K)
+        return self.term_steps[-1].stop
 
     @property
     def parts(self) -> int:
@@ -95,8 +111,7 @@ class GemmSpec:
     @cached_property
     def segment_tiles(self) -> list[range]:
         """The column tiles of each segment."""
-        counts = [-(-segment.width // self.tile_width) for segment in self.segments]
-        return [range(end - n, end) for n, end in zip(counts, accumulate(counts), strict=True)]
+        return _consecutive([-(-segment.width // self.tile_width) for segment in self.segments])
 
     @property
     def column_tiles(self) -> int:
@@ -120,7 +135,7 @@ class GemmSpec:
 
     @cached_property
     def schedule(self) -> Schedule:
-        weight_bytes = 2 * self.depth * self.column_tiles * self.config.tile_n
+        weight_bytes = 2 * sum(self.depths) * self.column_tiles * self.config.tile_n
         block_rows = self.config.tile_m * self.config.cluster_m
         row_by_row = self.keeps_columns or weight_bytes <= _L2_WEIGHT_BYTES
         return Schedule(block_rows, self.column_blocks, 1 if row_by_row else 2048 // block_rows)
@@ -157,6 +172,7 @@ class GemmSpec:
             return 0
         spare = _LONG_LIVED_REGISTERS - self.config.strips * self.config.tile_n // 2
         spare -= _REGISTERS_PER_INPUT * len(self.segments[0].of_kind("InputTile"))
+        spare -= _REGISTERS_PER_INPUT * len(self.segments[0].of_kind("InputRows"))
         vectors = self.segments[0].of_kind("ColumnVector")
         registers = accumulate(self.tile_width * ITEM_BYTES[v.dtype] // 16 for v in vectors)
         return sum(total <= spare for total in registers)
@@ -216,3 +232,7 @@ class GemmSpec:
                     break
                 buffers = grown
         return buffers
+
+
+def _consecutive(counts: list[int]) -> list[range]:
+    return [range(end - n, end) for n, end in zip(counts, accumulate(counts), strict=True)]

@@ -115,48 +115,57 @@ class Stages:
         with only_if(lane <= len(senders)):
             cute.arch.mbarrier_arrive(self._empty[step.stage], rank)
 
-    def produce(self, x: Any, weights: Sequence[Any], vector: Any) -> None:
+    def produce(self, xs: Sequence[Any], weights: Sequence[Any], vector: Any) -> None:
         """The producer warp's whole life, given the TMA descriptors."""
-        spec, config, walk = self._spec, self._spec.config, self._walk
-        x_copy = TileCopy(x, self.sX)
+        spec, walk = self._spec, self._walk
+        x_copies = [TileCopy(x, self.sX) for x in xs]
         weight_copies = [TileCopy(weight, self._sW_parts) for weight in weights]
         vector_copy = None if vector is None else TileCopy(vector, self._sVector)
-        step_bytes = self._x_bytes + (0 if vector is None else 2 * TILE_K)
-        x_mask = weight_mask = None
-        if config.cluster_n > 1:
-            x_mask = Int32((1 << config.cluster_n) - 1) << (walk.rank_m * config.cluster_n)
-        if config.cluster_m > 1:
-            first_column = sum(
-                1 << rank for rank in range(0, config.cluster_size, config.cluster_n)
-            )
-            weight_mask = Int32(first_column) << walk.rank_n
+        streamed_bytes = self._x_bytes + (0 if vector is None else 2 * TILE_K)
+        per_term = len(weights) // len(xs)
 
         for turn in runtime_range(0, walk.turns):
             row, column = walk.tile(turn)
             needs_weight = turn == 0 if spec.buffers.resident_weight else True
-            for k in runtime_range(0, spec.k_steps):
-                step = self.step(turn, k)
-                x_sender, weight_sender = self._senders(step.stage)
-                full = self._full[step.stage]
-                self._empty.wait(step.stage, step.phase ^ 1)
-                self._full.expect(step.stage, step_bytes + needs_weight * self._weight_bytes)
-                with only_if(x_mask is None or x_sender == walk.rank):
-                    x_copy.load((row, k), step.stage, full, x_mask)
-                with only_if(needs_weight if weight_mask is None else weight_sender == walk.rank):
-                    for index, copy in enumerate(weight_copies):
-                        tiles = spec.segment_tiles[index // spec.parts]
-                        slot = step.weight_slot * spec.parts + index % spec.parts
-                        with only_if(walk.within(column, tiles)):
-                            copy.load((column - tiles.start, k), slot, full, weight_mask)
-                if vector_copy:
-                    vector_copy.load((0, k), step.stage, full)
-                if spec.column_tiles > 1:
-                    self._prefetch(x_copy, turn, k, column)
+            for term, steps in enumerate(spec.term_steps):
+                for k in runtime_range(0, len(steps)):
+                    step = self.step(turn, steps.start + k)
+                    self._empty.wait(step.stage, step.phase ^ 1)
+                    self._full.expect(
+                        step.stage, streamed_bytes + needs_weight * self._weight_bytes
+                    )
+                    self._load_x(x_copies[term], step, row, k)
+                    with only_if(needs_weight):
+                        copies = weight_copies[term * per_term : (term + 1) * per_term]
+                        self._load_weight(copies, step, column, k)
+                    if vector_copy:
+                        vector_copy.load((0, k), step.stage, self._full[step.stage])
+                    if spec.column_tiles > 1:
+                        self._prefetch(x_copies, turn, steps.start + k, column)
 
-    def _prefetch(self, x_copy: TileCopy, turn: Int32, k: Int32, column: Int32) -> None:
+    def _load_x(self, copy: TileCopy, step: Step, row: Int32, k: Int32) -> None:
+        across, walk = self._spec.config.cluster_n, self._walk
+        mask = Int32((1 << across) - 1) << (walk.rank_m * across) if across > 1 else None
+        with only_if(mask is None or self._senders(step.stage)[0] == walk.rank):
+            copy.load((row, k), step.stage, self._full[step.stage], mask)
+
+    def _load_weight(self, copies: Sequence[TileCopy], step: Step, column: Int32, k: Int32) -> None:
+        spec, config, walk = self._spec, self._spec.config, self._walk
+        down = sum(1 << rank for rank in range(0, config.cluster_size, config.cluster_n))
+        mask = Int32(down) << walk.rank_n if config.cluster_m > 1 else None
+        with only_if(mask is None or self._senders(step.stage)[1] == walk.rank):
+            for index, copy in enumerate(copies):
+                tiles = spec.segment_tiles[index // spec.parts]
+                slot = step.weight_slot * spec.parts + index % spec.parts
+                with only_if(walk.within(column, tiles)):
+                    copy.load((column - tiles.start, k), slot, self._full[step.stage], mask)
+
+    def _prefetch(self, copies: Sequence[TileCopy], turn: Int32, k: Int32, column: Int32) -> None:
         """Where CTAs share `x`, their stages hold too little of it to cover DRAM's latency."""
         spec, walk = self._spec, self._walk
         ahead = Uint32(k + min(spec.k_steps, _PREFETCH_STEPS))
         turn, k = turn + Int32(ahead // spec.k_steps), Int32(ahead % spec.k_steps)
         with only_if((turn < walk.turns) & (k % spec.column_tiles == column)):
-            x_copy.prefetch((walk.tile(turn)[0], k))
+            for copy, steps in zip(copies, spec.term_steps, strict=True):
+                with only_if(len(copies) == 1 or (k >= steps.start) & (k < steps.stop)):
+                    copy.prefetch((walk.tile(turn)[0], k - steps.start))

@@ -7,7 +7,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32
 
-from normfuse.kernels.fragment import ROWS, Fragment, columns_below, row_offsets
+from normfuse.kernels.fragment import Fragment, columns_below, widen
 from normfuse.kernels.reduce import ClusterExchange, GridExchange, quad_reduce
 from normfuse.kernels.sm90.spec import GemmSpec
 from normfuse.kernels.sm90.tma import Coordinate
@@ -18,12 +18,12 @@ class WarpTile:
         self,
         spec: GemmSpec,
         width: int,
-        position: Coordinate,
+        place: tuple[Fragment, Int32],
         strip: tuple[cute.Tensor, Any],
         exchange: ClusterExchange | GridExchange | None,
     ) -> None:
-        """`position` counts rows in sixteens and columns in tiles of a segment `width` wide."""
-        self._spec, self._exchange, self._row = spec, exchange, position[0]
+        """`place` is the row indices, and the column tile within a segment `width` wide."""
+        self._spec, self._exchange, self._rows = spec, exchange, place[0]
         self._chunk_width = spec.buffers.chunk_width
         self.width, self.chunks = width, range(spec.tile_width // self._chunk_width)
         registers, self.scan = strip
@@ -33,7 +33,7 @@ class WarpTile:
         self._counts = [min(spec.tile_width, width - n) for n in range(0, width, spec.tile_width)]
         self.columns: Int32 | int = self._counts[0]
         if self._counts[-1] != self._counts[0]:
-            self.columns = cutlass.min(width - position[1] * spec.tile_width, spec.tile_width)
+            self.columns = cutlass.min(width - place[1] * spec.tile_width, spec.tile_width)
 
     def accumulator(self, chunk: int, part: int = 0) -> Fragment:
         return self._accumulator[None, None, None, chunk, part].load()
@@ -45,7 +45,7 @@ class WarpTile:
         return cute.where(columns_below(self.columns - left, self._chunk_width), values, Float32(0))
 
     def row_indices(self) -> Fragment:
-        return row_offsets() + self._row * ROWS
+        return self._rows
 
     def gather_rows(self, *values: Fragment) -> Iterator[tuple[int, list[Fragment]]]:
         declared = self._spec.fusion.exchanged_values
@@ -75,3 +75,6 @@ class TileOperand:
 
     def store(self, chunk: int, values: Fragment) -> None:
         self._matrix.store(self._positions[chunk], values)
+
+    def rounded(self, values: Fragment) -> Fragment:
+        return widen(values.to(self._matrix.dtype))

@@ -1,22 +1,25 @@
-"""The two places where a consumer keeps its tile's slice of a column vector.
+"""How a consumer reads and writes a fusion's vectors, along columns and along rows.
 
-WGMMA leaves shared memory little spare bandwidth, so a vector lives in registers where the CTA
-never changes columns and there is room. Either way it keeps its own dtype until it is used.
+WGMMA leaves shared memory little spare bandwidth, so a column vector lives in registers where
+the CTA never changes columns and there is room. It keeps its own dtype until it is used.
 """
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Int32
+from cutlass import Float32, Int32
 
-from normfuse.kernels.control import only_if
+from normfuse.kernels.control import Variable, only_if
 from normfuse.kernels.fragment import (
+    QUAD,
     Fragment,
     first_column,
     from_scalars,
     load_columns,
     pinned,
+    row_values,
     widen,
 )
+from normfuse.kernels.reduce import column_sums, summed_column
 
 
 def _clamped(vector: cute.Tensor, column: Int32) -> cutlass.Numeric:
@@ -65,3 +68,45 @@ class StagedVector:
 
     def load(self, chunk: int) -> Fragment:
         return widen(load_columns(self._shared, chunk * self._chunk_width, self._chunk_width))
+
+
+class RunningColumnSums:
+    """A warp's column sums over all its tiles: one register for every 32 columns."""
+
+    def __init__(self, slot: cute.Tensor, left: Int32, width: int) -> None:
+        self._slot, self._left = slot, left
+        self._totals = [Variable(Float32(0)) for _ in range(0, width, 32)]
+
+    def add(self, chunk: int, values: Fragment) -> None:
+        groups = values.shape[2] // 4
+        for group in range(groups):
+            part = values.reshape((2, 2, 4, groups))[None, None, None, group]
+            self._totals[chunk * groups + group].value += column_sums(part)
+
+    def flush(self) -> None:
+        for index, total in enumerate(self._totals):
+            column = self._left + 32 * index + summed_column()
+            with only_if(column < cute.size(self._slot)):
+                self._slot[column] = total.value
+
+
+class FetchedRows:
+    """Read ahead of the K loop, which hides the latency."""
+
+    def __init__(self, vector: cute.Tensor, rows: Fragment) -> None:
+        self._values = row_values(_clamped(vector, rows[0]), _clamped(vector, rows[1]))
+
+    def load(self) -> Fragment:
+        return self._values
+
+
+class StoredRows:
+    def __init__(self, vector: cute.Tensor, rows: Fragment, column: Int32) -> None:
+        self._vector, self._rows, self._column = vector, rows, column
+
+    def store(self, values: Fragment) -> None:
+        rows = [self._rows[0], self._rows[1]]
+        is_writer = (self._column == 0) & (cute.arch.lane_idx() % QUAD == 0)
+        for row, value in zip(rows, (values[0], values[1]), strict=True):
+            with only_if(is_writer & (row < self._vector.shape[0])):
+                self._vector[row] = value

@@ -1,0 +1,88 @@
+"""What a benchmark case is, and the pieces that the suites build theirs from."""
+
+import importlib.util
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+
+from benchmarks.timing import Contender
+
+ADS_ROWS = 262144
+ADS_SHAPES = (256, 256), (512, 512), (1024, 512), (512, 1024), (1024, 1024)
+HAS_QUACK = importlib.util.find_spec("quack") is not None
+
+_BEYOND_L2_BYTES = 200 << 20
+
+
+@dataclass(frozen=True)
+class Target:
+    """A figure computed from the contenders' times, and the least that it should be."""
+
+    figure: str
+    compute: Callable[[Mapping[str, float]], float]
+    on_h100: float | None
+    on_h200: float | None = None
+
+    def least(self, gpu: str) -> float | None:
+        return self.on_h200 if "H200" in gpu and self.on_h200 is not None else self.on_h100
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A case with its tensors made."""
+
+    contenders: Mapping[str, Contender]
+    route: str
+    agrees_with: str | None
+    """The contender whose result `"normfuse"` must match."""
+    host_bound: bool = False
+
+
+@dataclass(frozen=True)
+class Case:
+    group: str
+    name: str
+    build: Callable[[], Trial]
+    targets: tuple[Target, ...]
+
+
+def hidden(on_h100: float | None, on_h200: float | None = None) -> Target:
+    return Target("hidden", lambda t: (t["unfused"] - t["normfuse"]) / t["norm"], on_h100, on_h200)
+
+
+def speedup(over: str, least: float | None) -> Target:
+    """Over the fastest contender whose name starts with `over`."""
+
+    def compute(times):
+        rivals = [time for name, time in times.items() if name.startswith(over)]
+        return min(rivals, default=math.nan) / times["normfuse"]
+
+    return Target(f"× {over}", compute, least)
+
+
+def within(over: str, percent: float) -> Target:
+    return speedup(over, 1 / (1 + percent / 100))
+
+
+def randn(*shape, dtype=torch.bfloat16, scale=1.0):
+    return torch.randn(shape, device="cuda", dtype=dtype).mul_(scale)
+
+
+def rotating(*shape, dtype=torch.bfloat16):
+    """Picks, by the call's number, among enough random tensors that none stays in L2."""
+    count = min(8, math.ceil(_BEYOND_L2_BYTES / (math.prod(shape) * dtype.itemsize)))
+    copies = [randn(*shape, dtype=dtype) for _ in range(count)]
+    return lambda call: copies[call % count]
+
+
+def inductor(function):
+    return torch.compile(function, fullgraph=True, dynamic=False)
+
+
+def torch_norm(norm, z, weight=None, bias=None):
+    if norm == "layer":
+        return torch.nn.functional.layer_norm(z, z.shape[-1:], weight, bias)
+    y = torch.nn.functional.rms_norm(z, z.shape[-1:], weight, 1e-5)
+    return y if bias is None else y + bias

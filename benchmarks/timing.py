@@ -1,0 +1,55 @@
+"""Times contenders against each other on the GPU."""
+
+import random
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+import torch
+
+Contender = Callable[[int], object]
+"""Takes the number of the call, with which it picks one of several copies of its inputs."""
+
+_CALLS_PER_SAMPLE = 4
+_BACKLOG_CYCLES_PER_CALL = 600_000
+
+
+def device_times(contenders: Mapping[str, Contender], rounds: int = 25) -> dict[str, float]:
+    """Median microseconds per call, from CUDA events.
+
+    The contenders take turns in shuffled order, so that all meet the same clocks and neighbours.
+    Each round is queued behind a spinning kernel, which keeps the host's time out of the figures.
+    """
+    names = list(contenders)
+    for name in names:
+        contenders[name](0)
+    samples: dict[str, list[float]] = {name: [] for name in names}
+    for turn in range(rounds):
+        torch.cuda._sleep(_BACKLOG_CYCLES_PER_CALL * _CALLS_PER_SAMPLE * len(names))
+        spans = {}
+        for name in random.Random(turn).sample(names, len(names)):
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            start.record()
+            for call in range(_CALLS_PER_SAMPLE):
+                contenders[name](turn * _CALLS_PER_SAMPLE + call)
+            end.record()
+            spans[name] = start, end
+        torch.cuda.synchronize()
+        for name, (start, end) in spans.items():
+            samples[name].append(1000 * start.elapsed_time(end) / _CALLS_PER_SAMPLE)
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def wall_times(contenders: Mapping[str, Contender], calls: int = 500) -> dict[str, float]:
+    """Median microseconds per call in a Python loop, the host's share included."""
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(9):
+        for name, contender in contenders.items():
+            contender(0)
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for call in range(calls):
+                contender(call)
+            torch.cuda.synchronize()
+            samples[name].append(1e6 * (time.perf_counter() - start) / calls)
+    return {name: statistics.median(times) for name, times in samples.items()}

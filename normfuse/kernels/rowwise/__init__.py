@@ -1,0 +1,1 @@
+"""Memory-bound kernels that work on whole rows, outside any GEMM."""

@@ -1,0 +1,138 @@
+"""What the row-wise kernels share: their launch, and each thread's part of a row."""
+
+import typing
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, ClassVar, TypeAlias
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Boolean, Float32, Int32, Int64
+from cutlass.cute.runtime import make_fake_stream, make_fake_tensor
+
+from normfuse.kernels.control import only_if
+from normfuse.kernels.fragment import DTYPES
+from normfuse.kernels.rowwise.spec import RowwiseSpec
+
+# Enough for a full SM of small blocks. Left out, the DSL asks a driver, which may not be there.
+_SHARED_MEMORY_PERCENT = 14
+
+Vector: TypeAlias = cute.TensorSSA
+"""The `spec.vector` consecutive elements of one access."""
+
+Matrix: TypeAlias = Annotated[cute.Tensor, "rows", "columns"]
+PerColumn: TypeAlias = Annotated[cute.Tensor, "columns"]
+PerRow: TypeAlias = Annotated[cute.Tensor, "rows"]
+PerSlot: TypeAlias = Annotated[cute.Tensor, "slots", "columns"]
+
+
+class RowwiseKernel:
+    """A subclass names its `Tensors`, of which the first is a `Matrix`, and writes `run`."""
+
+    Tensors: ClassVar[type[Any]]
+
+    def __init__(self, spec: RowwiseSpec) -> None:
+        self.spec = spec
+
+    def run(self, tensors: Any, eps: Float32) -> None:
+        raise NotImplementedError
+
+    def fake_arguments(self) -> tuple[Any, ...]:
+        spec = self.spec
+        sizes = {"rows": cute.sym_int32(), "slots": cute.sym_int32(), "columns": spec.width}
+
+        def fake(hint: Any, dtype: str) -> cute.Tensor:
+            axes = (
+                hint if hasattr(hint, "__metadata__") else typing.get_args(hint)[0]
+            ).__metadata__
+            shape = tuple(sizes[axis] for axis in axes)
+            if spec.vector == 1 or axes[-1] == "rows":
+                return make_fake_tensor(DTYPES[dtype], shape, tuple(cute.sym_int64() for _ in axes))
+            pitches = [cute.sym_int64(divisibility=128 // DTYPES[dtype].width) for _ in axes[:-1]]
+            return make_fake_tensor(DTYPES[dtype], shape, (*pitches, 1), assumed_align=16)
+
+        hints = typing.get_type_hints(self.Tensors, include_extras=True).values()
+        tensors = tuple(d and fake(hint, d) for hint, d in zip(hints, spec.dtypes, strict=True))
+        return tensors, Float32(0), Int32(0), make_fake_stream(use_tvm_ffi_env_stream=True)
+
+    @cute.jit(preprocess=False)
+    def __call__(self, tensors: Any, eps: Float32, clusters: Int32, stream: Any) -> None:
+        spread = self.spec.spread
+        self.normfuse_rowwise(tensors, eps).launch(
+            grid=(clusters * spread.peers, 1, 1),
+            block=(spread.block_threads, 1, 1),
+            cluster=(spread.peers, 1, 1) if spread.peers > 1 else None,
+            min_blocks_per_mp=spread.blocks_per_sm,
+            preferred_smem_carveout=_SHARED_MEMORY_PERCENT,
+            stream=stream,
+        )
+
+    @cute.kernel(preprocess=False)
+    def normfuse_rowwise(self, tensors: Any, eps: Float32) -> None:
+        self.run(self.Tensors(*tensors), eps)
+
+
+class Access:
+    """One vector's worth of columns, which may lie past the end of the row."""
+
+    def __init__(self, spec: RowwiseSpec, column: Int32, inside: Boolean | bool) -> None:
+        self._length, self.inside = spec.vector, inside
+        self._column = (
+            column if inside is True else Int32(cutlass.select_(inside, column, Int32(0)))
+        )
+
+    def _view(self, row: cute.Tensor) -> cute.Tensor:
+        offset = (
+            cute.assume(self._column, self._length) if self._length > 1 else Int64(self._column)
+        )
+        return cute.make_tensor(row.iterator + offset * row.stride[0], self._length)
+
+    def load(self, row: cute.Tensor) -> Vector:
+        """In the row's own dtype. Past the end, a copy of its start: see `masked`."""
+        registers = cute.make_rmem_tensor(self._length, row.element_type)
+        cute.autovec_copy(self._view(row), registers)
+        return registers.load()
+
+    def prefetch(self, row: cute.Tensor) -> None:
+        address = self._view(row).iterator.toint()
+        cute.arch.inline_ptx("prefetch.global.L2 [{$r0}];", read_only_args=[address])
+
+    def masked(self, values: Vector) -> Vector:
+        if self.inside is True:
+            return values
+        return cute.where(cute.full(values.shape, self.inside, Boolean), values, values.dtype(0))
+
+    def store(self, row: cute.Tensor, values: Vector) -> None:
+        registers = cute.make_rmem_tensor(self._length, row.element_type)
+        registers.store(values.to(row.element_type))
+        with only_if(self.inside):
+            cute.autovec_copy(registers, self._view(row))
+
+
+class RowPart:
+    """Which row a thread works on, and its accesses, interleaved with those of the others."""
+
+    def __init__(self, spec: RowwiseSpec) -> None:
+        self._spec, spread = spec, spec.spread
+        thread, block = cute.arch.thread_idx()[0], cute.arch.block_idx()[0]
+        self.rank = block % spread.peers * spread.row_threads + thread % spread.row_threads
+        self.block_top = block // spread.peers * spread.block_rows
+        self.row_in_block = thread // spread.row_threads
+        self.grid_rows = cute.arch.grid_dim()[0] // spread.peers * spread.block_rows
+        self.span = spread.peers * spread.row_threads * spec.vector
+
+    def access(self, left: Int32 | int, batch: int = 1) -> Access:
+        """The thread's share of the `span` columns from `left` on, in a loop by `batch` spans."""
+        width, column = self._spec.width, left + self.rank * self._spec.vector
+        whole = width % (batch * self.span) == 0 or (
+            isinstance(left, int) and left + self.span <= width
+        )
+        return Access(self._spec, column, whole or column < width)
+
+    def __iter__(self) -> Iterator[Access]:
+        return (self.access(left) for left in range(0, self._spec.width, self.span))
+
+
+def total(vectors: Sequence[Vector]) -> Float32:
+    """The sum of all elements."""
+    chains = sum(vectors[1:], vectors[0])
+    return sum((chains[i] for i in range(1, cute.size(chains.shape))), chains[0])

@@ -1,0 +1,125 @@
+"""Autograd for a norm and the projection after it, as one node, so their backwards can fuse."""
+
+from collections.abc import Sequence
+from itertools import compress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from normfuse import reference
+from normfuse.ops.layout import as_rows, optional_rows
+from normfuse.ops.norm_backward import Incoming, Request, Saved, dtype_if, norm_backward
+from normfuse.ops.projection import Projection, spread_over
+from normfuse.reference import Norm
+
+
+class Needed(NamedTuple):
+    weights: Sequence[bool]
+    biases: Sequence[bool]
+    """One for each bias that is present."""
+    norm_weight: bool
+    norm_bias: bool
+
+
+class RegroupedGradients(NamedTuple):
+    z: Any
+    rounded_z: Any
+    parameters: tuple[Any, ...]
+    """In the order of `Needed`."""
+
+
+class RegroupedBackward:
+    """What autograd remembers of the pair, beside the tensors in `to_save`."""
+
+    def __init__(
+        self, norm: Norm, projection: Projection, needed: Needed, saved_unit: bool
+    ) -> None:
+        self._norm = norm.without_parameters()
+        self._activation, self._count = projection.activation, len(projection.weights)
+        self._has_bias, self._saved_unit = [b is not None for b in projection.biases], saved_unit
+        self._needed = needed._replace(biases=spread_over(needed.biases, self._has_bias, False))
+
+    @staticmethod
+    def to_save(
+        norm: Norm,
+        projection: Projection,
+        rows: Tensor,
+        stats: Tensor,
+        preactivations: Sequence[Tensor],
+    ) -> tuple[Tensor | None, ...]:
+        return rows, stats, norm.weight, norm.bias, *projection.weights, *preactivations
+
+    def gradients(
+        self,
+        tensors: Sequence[Any],
+        grad_ys: Sequence[Tensor | None],
+        stream_grads: Sequence[Tensor | None],
+        z_dtypes: tuple[torch.dtype | None, torch.dtype | None],
+    ) -> RegroupedGradients:
+        """`stream_grads` are those of `h` and `z`, and `z_dtypes` the first two of a `Request`."""
+        rows, stats, norm_weight, norm_bias, *rest = tensors
+        weights, preactivations, needed = rest[: self._count], rest[self._count :], self._needed
+        norm = self._norm._replace(weight=norm_weight, bias=norm_bias)
+        saved = Saved(as_rows(rows), stats, self._saved_unit, weights[0].dtype)
+        grad_h, grad_z = map(optional_rows, stream_grads)
+        grads = reference.activate_backward(
+            self._activation, list(map(optional_rows, grad_ys)), preactivations
+        )
+        used = {index: grad for index, grad in enumerate(grads) if grad is not None}
+
+        grad_weights: list[Tensor | None] = [None] * self._count
+        grad_biases: list[Tensor | None] = [None] * self._count
+        if not used and grad_h is None:
+            return RegroupedGradients(
+                grad_z, None, (grad_weights, [None] * sum(self._has_bias), None, None)
+            )
+
+        # With the unit rows at hand, the weights' gradients yield the norm's at little cost.
+        from_weights = saved.is_unit and all(needed.weights[index] for index in used)
+        rebuilds = not saved.is_unit and any(needed.weights[index] for index in used)
+        request = Request(
+            *z_dtypes,
+            saved.dtype if rebuilds else None,
+            dtype_if(needed.norm_weight and not from_weights, norm_weight),
+            dtype_if(needed.norm_bias and not from_weights, norm_bias),
+        )
+        incoming = Incoming(list(used.values()), [weights[index] for index in used], grad_h, grad_z)
+        found = norm_backward(norm, saved, incoming, request)
+
+        norm_weight_terms, norm_bias_terms = [], []
+        wide = stats.dtype
+        for index, grad in used.items():
+            shifts = saved.is_unit and needed.weights[index] and norm_bias is not None
+            sums = grad.sum(0, dtype=wide) if shifts or needed.biases[index] else None
+            if sums is not None and needed.biases[index]:
+                grad_biases[index] = sums.to(saved.dtype)
+            if not needed.weights[index]:
+                continue
+            if not saved.is_unit:
+                grad_weights[index] = grad.T @ found.normed
+                continue
+            product = grad.T @ saved.rows
+            grad_weights[index] = _with_affine(product, sums, norm, wide)
+            if from_weights and needed.norm_weight:
+                norm_weight_terms.append((product.to(wide) * weights[index]).sum(0))
+            if from_weights and needed.norm_bias and sums is not None:
+                norm_bias_terms.append((sums[:, None] * weights[index]).sum(0))
+
+        grad_norm = [
+            sum(terms[1:], terms[0]).to(parameter.dtype) if terms else otherwise
+            for terms, parameter, otherwise in (
+                (norm_weight_terms, norm_weight, found.weight),
+                (norm_bias_terms, norm_bias, found.bias),
+            )
+        ]
+        grad_biases = list(compress(grad_biases, self._has_bias))
+        return RegroupedGradients(found.z, found.rounded_z, (grad_weights, grad_biases, *grad_norm))
+
+
+def _with_affine(product: Tensor, sums: Any, norm: Norm, wide: torch.dtype) -> Tensor:
+    """`grad.T @ (unit * weight + bias)`, from `grad.T @ unit` and `grad`'s column sums."""
+    total = product if norm.weight is None else product * norm.weight.to(wide)
+    if norm.bias is not None:
+        total = torch.addcmul(total, sums[:, None], norm.bias)
+    return total.to(product.dtype)
