@@ -1,5 +1,6 @@
 """Turns results into a table and a chart."""
 
+import json
 import math
 from itertools import groupby
 from pathlib import Path
@@ -22,6 +23,7 @@ def figures(result):
 
 
 def write(suite, report, folder: Path):
+    (folder / f"{suite}.json").write_text(json.dumps(report, indent=1, ensure_ascii=False) + "\n")
     (folder / f"{suite}.md").write_text(markdown(suite, report))
     if suite == "linear_norm":
         chart(report, folder / "linear_norm.png")

@@ -14,7 +14,7 @@ _CALLS_PER_SAMPLE = 4
 _BACKLOG_CYCLES_PER_CALL = 600_000
 
 
-def device_times(contenders: Mapping[str, Contender], rounds: int = 25) -> dict[str, float]:
+def device_times(contenders: Mapping[str, Contender], rounds: int = 17) -> dict[str, float]:
     """Median microseconds per call, from CUDA events.
 
     The contenders take turns in shuffled order, so that all meet the same clocks and neighbours.

@@ -4,6 +4,7 @@ from dataclasses import dataclass, fields
 
 TILE_K = 64
 MAX_CLUSTER_SIZE = 8
+ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 MAX_ACCUMULATORS = 192
 
 

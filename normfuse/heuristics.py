@@ -76,7 +76,8 @@ def _fastest(problem: Problem, gpu: Hardware) -> GemmConfig | None:
 
 
 def _row_tilings(problem: Problem) -> Iterator[GemmConfig]:
-    for tile_m, widest in ((128, 128), (64, 192)) if problem.backward else ((128, 192), (64, 256)):
+    widest_tall = 128 if problem.backward or problem.input_bytes > 2 else 192
+    for tile_m, widest in ((128, widest_tall), (64, 192 if problem.backward else 256)):
         for tile_n in range(32, widest + 1, 32):
             tiles = -(-problem.widths[0] // tile_n)
             # The widest accumulators leave no registers for the messages of a large cluster.

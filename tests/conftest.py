@@ -44,6 +44,14 @@ def seeded():
 
 
 @pytest.fixture(autouse=True)
+def gpu_memory_returned():
+    """Parallel workers share the GPU, so none may sit on what its largest test needed."""
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**30:
+        torch.cuda.empty_cache()
+
+
+@pytest.fixture(autouse=True)
 def launches(monkeypatch):
     """What is launched, as proof of the route: a name, a config, and the other details."""
 

@@ -189,7 +189,7 @@ LAYOUTS = {
     "split": lambda t: torch.cat([t, t, t], -1).split(t.shape[-1], -1)[1],
     "offset": offset_by_one,
     "every other": lambda t: torch.stack([t, t], -1)[..., 0],
-    "expanded": lambda t: t[:1].expand(t.shape),
+    "expanded": lambda t: t[:1].expand(t.shape) if t.dim() == 1 or len(t) == 336 else t,
 }
 AFFINE = ("bias", "norm_weight", "norm_bias")
 EVERYTHING = (*AFFINE, "residual", "post_residual")

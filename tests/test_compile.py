@@ -10,36 +10,83 @@ import torch
 from normfuse import GemmConfig, heuristics, jit
 from normfuse.cost import Problem
 from normfuse.hardware import H100
+from normfuse.kernels.rowwise.spec import RowwiseSpec
 from normfuse.kernels.sm90 import yields
-from tests.specs import linear_norm_spec
+from tests.specs import backward_spec, linear_norm_spec, norm_linear_spec
 
 EPILOGUE_BYTES = {"affine": (0, 2), "residual": (2, 4), "fp32": (8, 6)}
 
 
-def chosen_for_linear_norm():
-    """For each tile, kind of exchange and set of operands, the widest row that it is chosen for."""
+BACKWARD_BYTES = {"unit": (2, 2), "bf16": (4, 4), "fp32": (8, 8)}
+
+
+def label(case):
+    return " ".join(map(str, case))
+
+
+def chosen_row_tilings(operand_sets, backward):
+    """The widest row for each tile and kind of exchange; for large tiles, with each operand set."""
     cover = {}
-    widths = [*range(24, heuristics.MAX_FUSED_WIDTH, 32), heuristics.MAX_FUSED_WIDTH]
+    widths = [*range(24, 2048, 32), 2048, 4096]
     for width, rows, depth, options in itertools.product(
-        widths, (128, 8192, 262144), (72, 1024), EPILOGUE_BYTES
+        widths, (128, 8192, 262144), (72, 1024), operand_sets
     ):
-        problem = Problem(rows, depth, (width,), True, None, *EPILOGUE_BYTES[options])
+        problem = Problem(
+            rows, depth, (width,), True, None, *operand_sets[options], backward=backward
+        )
         if config := heuristics.choose(problem, H100).config:
-            roomy = config.strips * config.tile_n < 256
+            roomy = config.strips * config.tile_n < (192 if backward else 256)
             key = config.tile_m, config.tile_n, problem.exchange(config), roomy or options
-            cover[key] = depth, width, config, "layer", options
+            cover[key] = depth, width, config, options
     return list(cover.values())
 
 
+@pytest.mark.parametrize("case", chosen_row_tilings(EPILOGUE_BYTES, False), ids=label)
+def test_the_forward_epilogue_does_not_spill(case):
+    assert jit.compile_object(linear_norm_spec(*case[:3], "layer", case[3]), forbid_spills=True)
+
+
+@pytest.mark.parametrize("case", chosen_row_tilings(BACKWARD_BYTES, True), ids=label)
+def test_the_backward_epilogue_does_not_spill(case):
+    assert jit.compile_object(backward_spec(*case), forbid_spills=True)
+
+
+def projection_tilings():
+    """Every tile with every norm. Clusters cost no registers, so one of them stands for all."""
+    for norm in ("rms", "layer", None):
+        for config in heuristics.candidates(Problem(4096, 1000, (768,), scan=norm), H100):
+            if config.cluster_m == 2:
+                yield 1000, (760, 184), config, norm, "gelu", False
+                if config.strips * config.tile_n >= 256:
+                    yield 1000, (760,), config, norm, "silu", True, torch.float16
+
+
+@pytest.mark.parametrize("case", list(projection_tilings()), ids=label)
+def test_lazy_prenorm_does_not_spill(case):
+    assert jit.compile_object(norm_linear_spec(*case), forbid_spills=True)
+
+
+@pytest.mark.parametrize("width", [72, 1001, 4096, 16384, 50257, 131072])
 @pytest.mark.parametrize(
-    "case", chosen_for_linear_norm(), ids=lambda case: " ".join(map(str, case))
+    ("kernel", "dtypes"),
+    [
+        ("norm_forward", "b--ffb-ff"),
+        ("norm_forward", "bffffbfff"),
+        ("norm_backward", "bb----f-b--ff"),
+        ("norm_backward", "bb-bffffb-bff"),
+        ("fold", "hhffhfff"),
+    ],
 )
-def test_linear_norm_does_not_spill(case):
-    assert jit.compile_object(linear_norm_spec(*case), forbid_spills=True)
+def test_rowwise_kernels_do_not_spill(kernel, dtypes, width):
+    names = tuple(
+        {"b": "bfloat16", "h": "float16", "f": "float32"}.get(letter) for letter in dtypes
+    )
+    spec = RowwiseSpec(kernel, width, 1 if width % 8 else 8, names, "layer")
+    assert jit.compile_object(spec, forbid_spills=True)
 
 
 @pytest.mark.parametrize(
-    "changes", [{"x_transposed": True, "weight_transposed": True}, {"watchdog": False}], ids=str
+    "changes", [{"x_transposed": True, "weight_transposed": True}, {}], ids=str
 )
 @pytest.mark.parametrize("width", [1000, 1001])
 def test_other_layouts_do_not_spill(width, changes):

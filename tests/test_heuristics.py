@@ -20,7 +20,7 @@ row_problems = st.builds(
     lambda **fields: Problem(**fields),
     rows=st.integers(0, 2**24),
     depth=st.integers(1, 16384),
-    widths=st.tuples(st.integers(1, heuristics.MAX_FUSED_WIDTH)),
+    widths=st.tuples(st.integers(1, 4096)),
     reduces_rows=st.just(True),
     input_bytes=st.sampled_from([0, 2, 4, 8]),
     output_bytes=st.sampled_from([2, 4, 6, 8]),

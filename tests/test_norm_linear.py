@@ -115,7 +115,11 @@ def test_ragged_tiles(config, widths, options, layout):
 
 @pytest.mark.gpu
 def test_a_weight_too_large_for_l2_is_walked_in_bands():
-    check(norm_linear, inputs("cuda", 5000, 2048, 4104, extras=["norm_weight"]))
+    check(
+        norm_linear,
+        inputs("cuda", 5000, 2048, 4104, extras=["norm_weight"]),
+        config=GemmConfig(128, 256, 2, 1, False),
+    )
 
 
 @pytest.mark.gpu

@@ -57,11 +57,9 @@ def norm_backward(
     `grads` are two for the norm's output, then one for its input.
     """
     rows, width = saved.shape
-    saved, grad, weight, bias, *extra_grads = _aligned(
-        width, saved, grads[0], norm.weight, norm.bias, *grads[1:]
-    )
+    matrices, parameters = _aligned(width, saved, *grads), _aligned(width, norm.weight, norm.bias)
     rstd, mean = statistics_rows(stats)
-    tensors = saved, grad, rstd, None if saved_unit else mean, weight, bias, *extra_grads, *outputs
+    tensors = *matrices, rstd, None if saved_unit else mean, *parameters, *outputs
     dtypes = _dtypes(tensors) + tuple("float32" if wanted else None for wanted in sums_wanted)
     kernel, spec = _prepare("norm_backward", width, _vector(width), dtypes, norm.kind, saved_unit)
 
@@ -109,7 +107,7 @@ def _vector(width: int) -> int:
 
 def _aligned(width: int, *tensors: Optional) -> Sequence[Any]:
     if _vector(width) == 1:
-        return tensors
+        return [t if t is None or t.stride(-1) == 1 else t.contiguous() for t in tensors]
     return [
         t if t is None else with_tma_rows(t) if t.dim() == 2 else as_aligned_vector(t)
         for t in tensors

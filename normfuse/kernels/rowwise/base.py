@@ -29,6 +29,7 @@ class RowwiseKernel:
     """A subclass names its `Tensors`, of which the first is a `Matrix`, and writes `run`."""
 
     Tensors: ClassVar[type[Any]]
+    takes_any_strides: ClassVar[bool] = False
 
     def __init__(self, spec: RowwiseSpec) -> None:
         self.spec = spec
@@ -45,10 +46,12 @@ class RowwiseKernel:
                 hint if hasattr(hint, "__metadata__") else typing.get_args(hint)[0]
             ).__metadata__
             shape = tuple(sizes[axis] for axis in axes)
-            if spec.vector == 1 or axes[-1] == "rows":
+            if axes[-1] == "rows" or (spec.vector == 1 and self.takes_any_strides):
                 return make_fake_tensor(DTYPES[dtype], shape, tuple(cute.sym_int64() for _ in axes))
-            pitches = [cute.sym_int64(divisibility=128 // DTYPES[dtype].width) for _ in axes[:-1]]
-            return make_fake_tensor(DTYPES[dtype], shape, (*pitches, 1), assumed_align=16)
+            alignment = DTYPES[dtype].width // 8 if spec.vector == 1 else 16
+            divisibility = alignment * 8 // DTYPES[dtype].width
+            pitches = [cute.sym_int64(divisibility=divisibility) for _ in axes[:-1]]
+            return make_fake_tensor(DTYPES[dtype], shape, (*pitches, 1), assumed_align=alignment)
 
         hints = typing.get_type_hints(self.Tensors, include_extras=True).values()
         tensors = tuple(d and fake(hint, d) for hint, d in zip(hints, spec.dtypes, strict=True))
@@ -62,7 +65,7 @@ class RowwiseKernel:
             block=(spread.block_threads, 1, 1),
             cluster=(spread.peers, 1, 1) if spread.peers > 1 else None,
             min_blocks_per_mp=spread.blocks_per_sm,
-            preferred_smem_carveout=_SHARED_MEMORY_PERCENT,
+            preferred_smem_carveout=100 if self.spec.stages > 1 else _SHARED_MEMORY_PERCENT,
             stream=stream,
         )
 
@@ -74,27 +77,23 @@ class RowwiseKernel:
 class Access:
     """One vector's worth of columns, which may lie past the end of the row."""
 
-    def __init__(self, spec: RowwiseSpec, column: Int32, inside: Boolean | bool) -> None:
-        self._length, self.inside = spec.vector, inside
+    def __init__(self, length: int, column: Int32, inside: Boolean | bool) -> None:
+        self._length, self.inside = length, inside
         self._column = (
             column if inside is True else Int32(cutlass.select_(inside, column, Int32(0)))
         )
 
-    def _view(self, row: cute.Tensor) -> cute.Tensor:
+    def view(self, row: cute.Tensor) -> cute.Tensor:
         offset = (
             cute.assume(self._column, self._length) if self._length > 1 else Int64(self._column)
         )
-        return cute.make_tensor(row.iterator + offset * row.stride[0], self._length)
+        return cute.make_tensor(row.iterator + offset * row.stride[0], (self._length,))
 
     def load(self, row: cute.Tensor) -> Vector:
         """In the row's own dtype. Past the end, a copy of its start: see `masked`."""
-        registers = cute.make_rmem_tensor(self._length, row.element_type)
-        cute.autovec_copy(self._view(row), registers)
+        registers = cute.make_rmem_tensor((self._length,), row.element_type)
+        cute.autovec_copy(self.view(row), registers)
         return registers.load()
-
-    def prefetch(self, row: cute.Tensor) -> None:
-        address = self._view(row).iterator.toint()
-        cute.arch.inline_ptx("prefetch.global.L2 [{$r0}];", read_only_args=[address])
 
     def masked(self, values: Vector) -> Vector:
         if self.inside is True:
@@ -102,10 +101,10 @@ class Access:
         return cute.where(cute.full(values.shape, self.inside, Boolean), values, values.dtype(0))
 
     def store(self, row: cute.Tensor, values: Vector) -> None:
-        registers = cute.make_rmem_tensor(self._length, row.element_type)
+        registers = cute.make_rmem_tensor((self._length,), row.element_type)
         registers.store(values.to(row.element_type))
         with only_if(self.inside):
-            cute.autovec_copy(registers, self._view(row))
+            cute.autovec_copy(registers, self.view(row))
 
 
 class RowPart:
@@ -126,7 +125,7 @@ class RowPart:
         whole = width % (batch * self.span) == 0 or (
             isinstance(left, int) and left + self.span <= width
         )
-        return Access(self._spec, column, whole or column < width)
+        return Access(self._spec.vector, column, whole or column < width)
 
     def __iter__(self) -> Iterator[Access]:
         return (self.access(left) for left in range(0, self._spec.width, self.span))

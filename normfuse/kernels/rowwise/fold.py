@@ -33,6 +33,8 @@ _ACCESSES_IN_FLIGHT = 4
 
 
 class Kernel(RowwiseKernel):
+    takes_any_strides = True
+
     class Tensors(NamedTuple):
         weight: Matrix
         bias: PerRow | None

@@ -16,7 +16,6 @@ from normfuse.kernels.fragment import widen
 from normfuse.kernels.norm import input_gradient
 from normfuse.kernels.reduce import BlockReduction
 from normfuse.kernels.rowwise.base import (
-    Access,
     Matrix,
     PerColumn,
     PerRow,
@@ -26,19 +25,27 @@ from normfuse.kernels.rowwise.base import (
     Vector,
     total,
 )
-from normfuse.kernels.rowwise.statistics import row_statistics
+from normfuse.kernels.rowwise.spec import RowwiseSpec
+from normfuse.kernels.rowwise.staging import RowStages
+from normfuse.kernels.rowwise.statistics import (
+    Statistics,
+    partial_moments,
+    pivot_of,
+    sample_columns,
+    statistics_of,
+)
 
 
 class Kernel(RowwiseKernel):
     class Tensors(NamedTuple):
         saved: Matrix
         grad: Matrix
+        grad_normed: Matrix | None
+        grad_prenorm: Matrix | None
         rstd: PerRow | None
         mean: PerRow | None
         weight: PerColumn | None
         bias: PerColumn | None
-        grad_normed: Matrix | None
-        grad_prenorm: Matrix | None
         grad_z: Matrix | None
         rounded_grad_z: Matrix | None
         normed: Matrix | None
@@ -46,89 +53,121 @@ class Kernel(RowwiseKernel):
         grad_bias: PerSlot | None
 
     def run(self, tensors: Tensors, eps: Float32) -> None:
-        spec, spread, part = self.spec, self.spec.spread, RowPart(self.spec)
-        reduction = BlockReduction(
+        spec, part, rows = self.spec, RowPart(self.spec), tensors.saved.shape[0]
+        inputs = tensors.saved, tensors.grad, tensors.grad_normed, tensors.grad_prenorm
+        stages = RowStages(spec, part, [matrix for matrix in inputs if matrix is not None])
+        worker = _Worker(spec, tensors, part, stages)
+
+        def row_of(turn: Int32 | int) -> Int32:
+            return part.block_top + part.row_in_block + turn * part.grid_rows
+
+        def clamped(turn: Int32 | int) -> Int32:
+            # Threads past the last row repeat it, as the reductions need them, but add nothing up.
+            return cutlass.min(row_of(turn), rows - 1)
+
+        for turn in range(stages.depth - 1):
+            stages.request(turn, clamped(turn))
+        coming = [Variable(value) for value in worker.row_scalars(clamped(0))]
+        for turn in runtime_range(0, (rows - 1 - part.block_top) // part.grid_rows + 1):
+            stages.request(turn + stages.depth - 1, clamped(turn + stages.depth - 1))
+            scalars = [Float32(variable.value) for variable in coming]
+            for variable, value in zip(coming, worker.row_scalars(clamped(turn + 1)), strict=True):
+                variable.value = value
+            stages.wait()
+            is_real = spec.spread.block_rows == 1 or row_of(turn) < rows
+            worker.process(turn, clamped(turn), scalars, is_real, eps)
+        cute.arch.cp_async_wait_group(0)
+        worker.store_sums(row_of(0))
+
+
+class _Worker:
+    """One thread's columns, from row to row."""
+
+    def __init__(
+        self, spec: RowwiseSpec, tensors: Kernel.Tensors, part: RowPart, stages: RowStages
+    ) -> None:
+        self._spec, self._tensors, self._accesses, self._stages = spec, tensors, list(part), stages
+        spread = spec.spread
+        self._reduction = BlockReduction(
             spread.block_threads, spread.row_threads, spread.peers, spec.watchdog
         )
-        reduction.join()
-        zeros = cute.full(spec.vector, 0, Float32)
-        weight_sums, bias_sums = ([Variable(zeros) for _ in part] for _ in range(2))
+        self._reduction.join()
+        zeros = cute.full((spec.vector,), 0, Float32)
+        self._weight_sums, self._bias_sums = ([Variable(zeros) for _ in part] for _ in range(2))
+        self._held_weights = None
+        if tensors.weight is not None and spec.has_room_for_weight:
+            self._held_weights = [widen(access.load(tensors.weight)) for access in part]
 
-        rows = tensors.saved.shape[0]
-        for top in runtime_range(part.block_top, rows, part.grid_rows):
-            # Threads past the last row repeat it, as the reductions need them, but add nothing up.
-            row = top + part.row_in_block
-            is_real = spread.block_rows == 1 or row < rows
-            step = _Row(self, tensors, part, cutlass.min(row, rows - 1))
-            step.prefetch(cutlass.min(row + part.grid_rows, rows - 1))
-            step.find_statistics(reduction, eps)
-            step.finish(reduction, is_real, weight_sums, bias_sums)
-
-        for slots, sums in ((tensors.grad_weight, weight_sums), (tensors.grad_bias, bias_sums)):
-            if slots is not None:
-                for access, running in zip(part, sums, strict=True):
-                    access.store(slots[part.block_top + part.row_in_block, None], running.value)
-
-
-class _Row:
-    """One thread's part of one row. Each pass reads it again, from L1, to leave registers free."""
-
-    def __init__(self, kernel: Kernel, tensors: Kernel.Tensors, part: RowPart, row: Int32) -> None:
-        self._spec, self._tensors, self._part, self._row = kernel.spec, tensors, part, row
-
-    def prefetch(self, row: Int32) -> None:
-        tensors = self._tensors
-        for matrix in (tensors.saved, tensors.grad, tensors.grad_normed, tensors.grad_prenorm):
-            if matrix is not None:
-                for access in self._part:
-                    access.prefetch(matrix[row, None])
-
-    def find_statistics(self, reduction: BlockReduction, eps: Float32) -> None:
+    def row_scalars(self, row: Int32) -> list[cutlass.Numeric]:
+        """The saved statistics, or else the samples for a pivot. They are read a turn ahead."""
         tensors = self._tensors
         if tensors.rstd is None:
-            self._rstd, self._mean = row_statistics(self._spec, reduction, self._saved, eps)
-        else:
-            self._rstd = tensors.rstd[self._row]
-            self._mean = None if tensors.mean is None else tensors.mean[self._row]
+            return [tensors.saved[row, column] for column in sample_columns(self._spec)]
+        return [vector[row] for vector in (tensors.rstd, tensors.mean) if vector is not None]
 
-    def _saved(self) -> Iterator[tuple[Access, Vector]]:
-        return ((a, widen(a.load(self._tensors.saved[self._row, None]))) for a in self._part)
-
-    def _pass(self) -> Iterator[tuple[Access, Vector, Vector, Vector | float]]:
-        """Each access with its unit values, their incoming gradient, and the norm's weight."""
+    def _pass(
+        self, turn: Int32, row: Int32, pivot: Float32 | None
+    ) -> Iterator[tuple[Vector, Vector, Vector | float]]:
+        """For each access: the saved values minus the pivot, their gradient, and the weight."""
         tensors = self._tensors
-        for access, unit in self._saved():
-            if not self._spec.saved_unit:
-                unit = (unit if self._mean is None else unit - self._mean) * self._rstd
-            grad = widen(access.load(tensors.grad[self._row, None]))
+        for index, access in enumerate(self._accesses):
+            saved = widen(self._stages.load(tensors.saved, index, turn, row))
+            grad = widen(self._stages.load(tensors.grad, index, turn, row))
             if tensors.grad_normed is not None:
-                grad += widen(access.load(tensors.grad_normed[self._row, None]))
-            scale = 1.0 if tensors.weight is None else widen(access.load(tensors.weight))
-            yield access, unit, access.masked(grad), scale
+                grad += widen(self._stages.load(tensors.grad_normed, index, turn, row))
+            weight = 1.0
+            if tensors.weight is not None:
+                held = self._held_weights
+                weight = held[index] if held else widen(access.load(tensors.weight))
+            yield (
+                access.masked(saved if pivot is None else saved - pivot),
+                access.masked(grad),
+                weight,
+            )
 
-    def finish(
-        self,
-        reduction: BlockReduction,
-        is_real: Boolean | bool,
-        weight_sums: list[Variable],
-        bias_sums: list[Variable],
+    def process(
+        self, turn: Int32, row: Int32, scalars: list[Float32], is_real: Boolean | bool, eps: Float32
     ) -> None:
-        tensors, row = self._tensors, self._row
-        terms = [(grad * scale * unit, grad * scale) for _, unit, grad, scale in self._pass()]
-        sums = [total(column) for column in zip(*terms, strict=True)]
-        sums = reduction.sum(*sums[: 2 if self._spec.norm == "layer" else 1])
-        means = [value * (1 / self._spec.width) for value in sums]
+        spec, tensors, known = self._spec, self._tensors, self._tensors.rstd is not None
+        if known:
+            pivot = scalars[1] if len(scalars) > 1 else None
+        else:
+            pivot = pivot_of(scalars) if scalars else None
+
+        first = [(offsets, grad * weight) for offsets, grad, weight in self._pass(turn, row, pivot)]
+        sums = [total([grad * offsets for offsets, grad in first])]
+        if spec.norm == "layer":
+            sums.append(total([grad for _, grad in first]))
+        moments = [] if known else partial_moments(spec, [offsets for offsets, _ in first])
+        totals = self._reduction.sum(*sums, *moments)
+        means = [value * (1 / spec.width) for value in totals[: len(sums)]]
+        statistics = (
+            Statistics(scalars[0], None) if known else statistics_of(spec, totals[len(sums) :], eps)
+        )
+        if statistics.offset is not None:
+            means[0] -= statistics.offset * means[1]
+        if not spec.saved_unit:
+            means[0] *= statistics.rstd
 
         with only_if(is_real):
-            for index, (access, unit, grad, scale) in enumerate(self._pass()):
-                grad_z = input_gradient(grad * scale, unit, self._rstd, *means)
+            for index, (offsets, grad, weight) in enumerate(self._pass(turn, row, pivot)):
+                access = self._accesses[index]
+                unit = offsets if spec.saved_unit else statistics.unit(offsets)
+                grad_z = input_gradient(grad * weight, unit, statistics.rstd, *means)
                 if tensors.grad_prenorm is not None:
-                    grad_z += widen(access.load(tensors.grad_prenorm[row, None]))
+                    grad_z += widen(self._stages.load(tensors.grad_prenorm, index, turn, row))
                 for output in (tensors.grad_z, tensors.rounded_grad_z):
                     if output is not None:
                         access.store(output[row, None], grad_z)
                 if tensors.normed is not None:
                     shift = 0.0 if tensors.bias is None else widen(access.load(tensors.bias))
-                    access.store(tensors.normed[row, None], unit * scale + shift)
-                weight_sums[index].value += grad * unit
-                bias_sums[index].value += grad
+                    access.store(tensors.normed[row, None], unit * weight + shift)
+                self._weight_sums[index].value += grad * unit
+                self._bias_sums[index].value += grad
+
+    def store_sums(self, slot: Int32) -> None:
+        workspaces = self._tensors.grad_weight, self._tensors.grad_bias
+        for workspace, sums in zip(workspaces, (self._weight_sums, self._bias_sums), strict=True):
+            if workspace is not None:
+                for access, running in zip(self._accesses, sums, strict=True):
+                    access.store(workspace[slot, None], running.value)

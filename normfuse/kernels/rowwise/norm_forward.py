@@ -4,16 +4,31 @@ z = x + residual
 y = norm(z) * weight + bias + post_residual
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import cutlass
-from cutlass import Float32
+import cutlass.cute as cute
+from cutlass import Float32, Int32
 
 from normfuse.kernels.control import only_if
 from normfuse.kernels.fragment import widen
 from normfuse.kernels.reduce import BlockReduction
-from normfuse.kernels.rowwise.base import Matrix, PerColumn, PerRow, RowPart, RowwiseKernel
-from normfuse.kernels.rowwise.statistics import row_statistics
+from normfuse.kernels.rowwise.base import (
+    Access,
+    Matrix,
+    PerColumn,
+    PerRow,
+    RowPart,
+    RowwiseKernel,
+    Vector,
+)
+from normfuse.kernels.rowwise.statistics import (
+    partial_moments,
+    pivot_of,
+    sample_columns,
+    statistics_of,
+)
 
 
 class Kernel(RowwiseKernel):
@@ -36,28 +51,34 @@ class Kernel(RowwiseKernel):
         # Threads past the last row repeat it, storing the same bits, as the reductions need them.
         row = cutlass.min(part.block_top + part.row_in_block, tensors.x.shape[0] - 1)
 
-        z = [widen(access.load(tensors.x[row, None])) for access in part]
-        if tensors.residual is not None:
-            addends = [widen(access.load(tensors.residual[row, None])) for access in part]
-            z = [value + addend for value, addend in zip(z, addends, strict=True)]
-        if tensors.post_residual is not None:
-            for access in part:
-                access.prefetch(tensors.post_residual[row, None])
+        def load(read: Callable[[cute.Tensor], Vector]) -> Vector:
+            z = widen(read(tensors.x[row, None]))
+            if tensors.residual is not None:
+                z += widen(read(tensors.residual[row, None]))
+            if tensors.z is not None and tensors.rstd is not None:
+                z = widen(z.to(tensors.z.element_type))  # Backward will meet the stored z.
+            return z
+
+        z = offsets = [load(access.load) for access in part]
+        pivot = Float32(0)
+        if columns := sample_columns(spec):
+            pivot = pivot_of([load(Access(1, Int32(column), True).load)[0] for column in columns])
+            offsets = [value - pivot for value in z]
         if tensors.z is not None:
-            if tensors.rstd is not None:  # Backward will apply the statistics to the stored z.
-                z = [widen(value.to(tensors.z.element_type)) for value in z]
             for access, value in zip(part, z, strict=True):
                 access.store(tensors.z[row, None], value)
 
         reduction.join()
-        rstd, mean = row_statistics(spec, reduction, lambda: zip(part, z, strict=True), eps)
-        for vector, statistic in ((tensors.rstd, rstd), (tensors.mean, mean)):
-            if vector is not None:
-                with only_if(part.rank == 0):
-                    vector[row] = statistic
+        offsets = [access.masked(value) for access, value in zip(part, offsets, strict=True)]
+        statistics = statistics_of(spec, reduction.sum(*partial_moments(spec, offsets)), eps)
+        with only_if(part.rank == 0):
+            if tensors.rstd is not None:
+                tensors.rstd[row] = statistics.rstd
+            if tensors.mean is not None:
+                tensors.mean[row] = pivot + statistics.offset
 
-        for access, value in zip(part, z, strict=True):
-            y = (value if mean is None else value - mean) * rstd
+        for access, value in zip(part, offsets, strict=True):
+            y = statistics.unit(value)
             if tensors.weight is not None:
                 y *= widen(access.load(tensors.weight))
             if tensors.bias is not None:

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
-from normfuse.config import MAX_CLUSTER_SIZE
+from normfuse.config import ITEM_BYTES, MAX_CLUSTER_SIZE
 
 MAX_WIDTH = 131072
+_STAGING_BYTES = 192 * 1024
+_MAX_STAGES = 4
 
 
 @dataclass(frozen=True)
@@ -48,11 +50,33 @@ class RowwiseSpec:
     def spread(self) -> Spread:
         if self.kernel == "fold":
             return Spread(128, 32, 1, 4)
-        # A thread keeps its elements in registers, and backward two running sums beside each.
-        elements = 32 if self.kernel == "norm_forward" or self.width > 4096 else 16
+        forward = self.kernel == "norm_forward"
+        # A thread takes 32 elements: forward it holds them, backward two running sums for each.
+        elements = 32 if self.vector > 1 or forward or self.width > 4096 else 16
         threads = max(1 << (-(-self.width // elements) - 1).bit_length(), 8)
-        peers = min(max(threads // 256, 1), MAX_CLUSTER_SIZE)
-        row_threads = threads // peers
-        block_threads = max(row_threads, 128)
-        registers = 80 if self.kernel == "norm_forward" and self.vector > 1 else 128
-        return Spread(block_threads, row_threads, peers, 65536 // registers // block_threads)
+        widest_block = 512 if forward and threads == 512 else 256
+        peers = min(max(threads // widest_block, 1), MAX_CLUSTER_SIZE)
+        block_threads = max(threads // peers, 128)
+        is_lean = self.vector > 1 and self.dtypes[0] != "float32" and not any(self.dtypes[1:3])
+        registers = 256 if not forward else 64 if is_lean else 128
+        return Spread(
+            block_threads, threads // peers, peers, max(65536 // registers // block_threads, 1)
+        )
+
+    @property
+    def has_room_for_weight(self) -> bool:
+        """Whether backward can keep the norm's weight in registers."""
+        spread = self.spread
+        elements = self.width / (spread.row_threads * spread.peers)
+        return 6 * elements <= 65536 / (spread.block_threads * spread.blocks_per_sm)
+
+    @property
+    def stages(self) -> int:
+        """How many rows of backward's first four tensors a block keeps in shared memory."""
+        if self.kernel != "norm_backward" or self.vector == 1:
+            return 1
+        spread = self.spread
+        span = spread.peers * spread.row_threads * self.vector
+        items = -(-self.width // span) * self.vector * spread.block_threads * spread.blocks_per_sm
+        stage_bytes = items * sum(ITEM_BYTES[dtype] for dtype in self.dtypes[:4] if dtype)
+        return max(min(_STAGING_BYTES // stage_bytes, _MAX_STAGES), 1)

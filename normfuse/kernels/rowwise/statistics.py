@@ -1,32 +1,50 @@
-"""The statistics of a row that is spread over threads."""
+"""The statistics of a row that is spread over threads, from one pass and one reduction."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import cutlass.cute as cute
 from cutlass import Float32
 
-from normfuse.kernels.reduce import BlockReduction
-from normfuse.kernels.rowwise.base import Access, Vector, total
+from normfuse.kernels.rowwise.base import Vector, total
 from normfuse.kernels.rowwise.spec import RowwiseSpec
 
+_SAMPLE_POSITIONS = 0.23, 0.53, 0.83
 
-def row_statistics(
-    spec: RowwiseSpec,
-    reduction: BlockReduction,
-    row: Callable[[], Iterable[tuple[Access, Vector]]],
-    eps: Float32,
-) -> tuple[Float32, Float32 | None]:
-    """`rstd`, and for LayerNorm the mean. Each call of `row` is one pass over the thread's part."""
-    if spec.norm == "rms":
-        values = [access.masked(vector) for access, vector in row()]
-        (squares,) = reduction.sum(total([v * v for v in values]))
-        return cute.math.rsqrt(squares * (1 / spec.width) + eps, fastmath=True), None
 
-    (rough,) = reduction.sum(total([access.masked(vector) for access, vector in row()]))
-    rough *= 1 / spec.width
-    offsets = [access.masked(vector - rough) for access, vector in row()]
-    # The second pass also measures the first one's rounding, so a constant row gets its exact mean.
-    error, squares = reduction.sum(total(offsets), total([v * v for v in offsets]))
-    error *= 1 / spec.width
-    variance = cute.math.absf(squares * (1 / spec.width) - error * error)
-    return cute.math.rsqrt(variance + eps, fastmath=True), rough + error
+class Statistics(NamedTuple):
+    rstd: Float32
+    offset: Float32 | None
+    """The mean, measured from the pivot."""
+
+    def unit(self, offsets: Vector) -> Vector:
+        return (
+            offsets * self.rstd
+            if self.offset is None
+            else offsets * self.rstd - self.offset * self.rstd
+        )
+
+
+def sample_columns(spec: RowwiseSpec) -> list[int]:
+    """Where to look for a pivot. RMSNorm has no mean to cancel, so needs none."""
+    return [int(p * spec.width) for p in _SAMPLE_POSITIONS] if spec.norm == "layer" else []
+
+
+def pivot_of(samples: Sequence[Float32]) -> Float32:
+    """Their median: near the row's mean even if one is an outlier, and exact for a constant row."""
+    low, high = cute.arch.fmin(*samples[:2]), cute.arch.fmax(*samples[:2])
+    return cute.arch.fmax(low, cute.arch.fmin(high, samples[2]))
+
+
+def partial_moments(spec: RowwiseSpec, offsets: Sequence[Vector]) -> list[Float32]:
+    """A thread's share of the sums that `statistics_of` needs, from its values minus the pivot."""
+    squares = total([vector * vector for vector in offsets])
+    return [squares, total(offsets)] if spec.norm == "layer" else [squares]
+
+
+def statistics_of(spec: RowwiseSpec, moments: Sequence[Float32], eps: Float32) -> Statistics:
+    variance, offset = moments[0] * (1 / spec.width), None
+    if spec.norm == "layer":
+        offset = moments[1] * (1 / spec.width)
+        variance = cute.math.absf(variance - offset * offset)
+    return Statistics(cute.math.rsqrt(variance + eps, fastmath=True), offset)

@@ -7,12 +7,13 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32
 from cutlass.memory import SmemAllocator
 
+from normfuse.config import ITEM_BYTES
 from normfuse.kernels.barrier import Barriers
 from normfuse.kernels.control import only_if
-from normfuse.kernels.fragment import DTYPES, ROWS, row_offsets
+from normfuse.kernels.fragment import DTYPES, ROWS, Fragment, row_offsets
 from normfuse.kernels.reduce import ClusterExchange, GridExchange
 from normfuse.kernels.sm90.matrices import InputRing, OutputRing, StagedOutput, UnalignedMatrix
-from normfuse.kernels.sm90.spec import CONSUMER_WARPS, ITEM_BYTES, GemmSpec, Operand
+from normfuse.kernels.sm90.spec import CONSUMER_WARPS, GemmSpec, Operand
 from normfuse.kernels.sm90.tile import TileOperand, WarpTile
 from normfuse.kernels.sm90.tma import tile_layout, tile_slots
 from normfuse.kernels.sm90.vectors import (
@@ -138,10 +139,9 @@ class Epilogue:
         ]
         for ring in self._rings:
             ring.start(self._positions)
-        self._rows = [row_offsets() + strip[0][0] * ROWS for strip in self._positions]
         self._fetched_rows = [
-            [FetchedRows(vector, rows) for vector in self._select(0, "InputRows")]
-            for rows in self._rows
+            [FetchedRows(vector, self._rows(strip)) for vector in self._select(0, "InputRows")]
+            for strip in range(config.strips)
         ]
         for vectors in self._staged:
             for vector in vectors:
@@ -155,7 +155,7 @@ class Epilogue:
                 self._publish(self._staged[segment])
                 output_ring = OutputRing(self._warp * slots, slots)
                 for index, strip in enumerate(strips):
-                    place = self._rows[index], self._segment_column
+                    place = self._rows(index), self._segment_column
                     width = spec.segments[segment].width
                     tile = WarpTile(spec, width, place, strip, self._memory.exchange)
                     operands = self._operands(segment, index, output_ring)
@@ -166,6 +166,10 @@ class Epilogue:
         for sums in self._sums:
             sums.flush()
         cute.arch.cp_async_bulk_wait_group(0, read=True)
+
+    def _rows(self, strip: int) -> Fragment:
+        # Made anew for each use: a fragment first indexed in one branch is invalid in the others.
+        return row_offsets() + self._positions[strip][0][0] * ROWS
 
     def _publish(self, vectors: Sequence[StagedVector]) -> None:
         if not vectors:
@@ -191,7 +195,7 @@ class Epilogue:
             elif operand.kind in opened:
                 yield next(opened[operand.kind])
             elif operand.kind == "OutputRows":
-                yield StoredRows(argument, self._rows[strip], self._segment_column)
+                yield StoredRows(argument, self._rows(strip), self._segment_column)
             elif not operand.by_tma:
                 yield TileOperand(
                     UnalignedMatrix(argument, self._spec.buffers.chunk_width), positions

@@ -6,8 +6,9 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64
 from cutlass.cute.runtime import make_fake_stream, make_fake_tensor
 
+from normfuse.config import ITEM_BYTES
 from normfuse.kernels.fragment import DTYPES
-from normfuse.kernels.sm90.spec import ITEM_BYTES, GemmSpec, Operand
+from normfuse.kernels.sm90.spec import GemmSpec, Operand
 
 
 def _matrix(

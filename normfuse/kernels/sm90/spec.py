@@ -7,13 +7,12 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Any, Literal
 
-from normfuse.config import TILE_K, GemmConfig
+from normfuse.config import ITEM_BYTES, TILE_K, GemmConfig
 from normfuse.kernels.fusion import Fusion
 from normfuse.kernels.sm90.schedule import Schedule
 
 CONSUMER_WARPS = 8
 SHARED_MEMORY_BYTES = 227 * 1024
-ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 
 _BARRIER_BYTES = 1024
 _MAX_STAGES = 12
@@ -164,18 +163,24 @@ class GemmSpec:
         kinds = [operand and operand.kind for operand in self.segments[0].operands]
         return kinds.index("DepthVector") if "DepthVector" in kinds else None
 
+    @property
+    def _spare_registers(self) -> int:
+        """Of a consumer's long-lived registers. An estimate, which the spill tests hold to."""
+        segment, accumulators = self.segments[0], self.config.strips * self.config.tile_n // 2
+        inputs = _REGISTERS_PER_INPUT * len(segment.of_kind("InputTile"))
+        # Saved statistics go with a second visit to an input, which stays packed in registers.
+        revisited = self.tile_width // 4 if segment.of_kind("InputRows") else 0
+        return _LONG_LIVED_REGISTERS - accumulators - inputs - revisited
+
     @cached_property
     def held_vectors(self) -> int:
         """How many of the column vectors, from the first, stay in registers."""
         stays_in_column = self.column_blocks == 1 or self.exchange
         if not stays_in_column or len(self.segments) > 1 or self.fusion.scans_input:
             return 0
-        spare = _LONG_LIVED_REGISTERS - self.config.strips * self.config.tile_n // 2
-        spare -= _REGISTERS_PER_INPUT * len(self.segments[0].of_kind("InputTile"))
-        spare -= _REGISTERS_PER_INPUT * len(self.segments[0].of_kind("InputRows"))
         vectors = self.segments[0].of_kind("ColumnVector")
         registers = accumulate(self.tile_width * ITEM_BYTES[v.dtype] // 16 for v in vectors)
-        return sum(total <= spare for total in registers)
+        return sum(total <= self._spare_registers for total in registers)
 
     @cached_property
     def staged_vectors(self) -> int:
@@ -203,8 +208,10 @@ class GemmSpec:
 
     @cached_property
     def buffers(self) -> Buffers:
+        # Wide chunks need fewer fences and TMA copies, but more registers and shared memory.
         item_bytes = [self.output_item_bytes, *(ITEM_BYTES[o.dtype] for o in self.staged_inputs)]
-        roomy = self.config.strips * self.config.tile_n <= 256 and max(item_bytes) < 4
+        light = max(item_bytes) < 4 and len(self.staged_inputs) < 3
+        roomy = light and self._spare_registers >= 0 and not self.segments[0].of_kind("ColumnSums")
         widths = (32, 64) if roomy and self.tile_width % 64 == 0 else (32,)
         may_keep_weight = self.config.cluster_m == 1 and self.column_blocks == 1
         least = [Buffers(2, width, 1, 1, False) for width in widths]

@@ -48,7 +48,7 @@ class Stages:
 
         slots = spec.k_steps if buffers.resident_weight else buffers.stages
         weight_memory = smem.allocate(slots * self._weight_bytes, byte_alignment=1024)
-        whole = tile_layout(dtype, (config.tile_n, TILE_K), spec.weight_transposed)
+        whole = tile_layout(dtype, (config.tile_n, TILE_K), spec.weight_transposed, spec.parts)
         self.sW = tile_slots(weight_memory, dtype, whole, slots, self._weight_bytes)
         # A pair's tiles are loaded one after the other, and multiplied as one.
         part = tile_layout(dtype, (spec.tile_width, TILE_K), spec.weight_transposed)

@@ -11,10 +11,13 @@ Coordinate = tuple[Int32 | int, Int32 | int]
 
 
 def tile_layout(
-    dtype: type[cutlass.Numeric], shape: tuple[int, int], transposed: bool = False
+    dtype: type[cutlass.Numeric], shape: tuple[int, int], transposed: bool = False, parts: int = 1
 ) -> cute.ComposedLayout:
-    """The layout of one tile, with the widest swizzle that its contiguous dimension allows."""
-    contiguous_bytes = shape[0 if transposed else 1] * dtype.width // 8
+    """The layout of one tile, with the widest swizzle that its contiguous dimension allows.
+
+    A tile whose rows are loaded in several `parts` must be swizzled as each of those is.
+    """
+    contiguous_bytes = (shape[0] // parts if transposed else shape[1]) * dtype.width // 8
     name = f"{'MN' if transposed else 'K'}_SW{128 if contiguous_bytes % 128 == 0 else 64}"
     atom = warpgroup.make_smem_layout_atom(warpgroup.SmemLayoutAtomKind[name], dtype)
     return cute.tile_to_shape(atom, shape, order=(1, 0) if transposed else (0, 1))
