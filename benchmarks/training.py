@@ -23,10 +23,13 @@ from benchmarks.case import (
 
 
 def backward_epilogue(rows, depth, width, norm, streams):
-    """`grad @ weight` is `[rows, depth]` by `[depth, width]`. The weight is frozen."""
+    """`grad @ weight` is `[rows, depth]` by `[depth, width]`. The weight is frozen.
+
+    With one of `streams` a gradient also arrives for the norm's input, and with two for its output.
+    """
     x, weight = randn(rows, width).requires_grad_(), randn(depth, width, scale=depth**-0.5)
-    grads = [randn(rows, depth), *(randn(rows, width) for _ in range(2 * streams))]
-    flags = {"return_prenorm": streams, "return_normed": streams}
+    grads = [randn(rows, depth), *(randn(rows, width) for _ in range(streams))]
+    flags = {"return_prenorm": streams > 0, "return_normed": streams > 1}
     outputs = normfuse.norm_linear(x, weight, norm=norm, **flags)
 
     saved = x.detach()
@@ -35,7 +38,7 @@ def backward_epilogue(rows, depth, width, norm, streams):
 
     @inductor
     def norm_backward(grad):
-        grad = grad.float() + grads[2] if streams else grad.float()
+        grad = grad.float() + grads[2] if streams > 1 else grad.float()
         unit = (saved - mean if norm == "layer" else saved) * rstd
         grad = (
             grad
@@ -127,19 +130,20 @@ def gap_closed(least):
 
 
 def cases():
-    for streams, group, least in ((False, "backward", 0.6), (True, "backward, both streams", 0.45)):
+    groups = {"backward": 0.6, "backward, residual stream": 0.45, "backward, two streams": 0.45}
+    for streams, (group, least) in enumerate(groups.items()):
         for depth, width in ADS_SHAPES:
-            for norm in ("layer", "rms"):
+            for norm in ("layer", "rms") if streams < 2 else ("layer",):
                 build = partial(backward_epilogue, ADS_ROWS, depth, width, norm, streams)
                 yield Case(group, f"{ADS_ROWS}×{depth}×{width} {norm}", build, (hidden(least),))
     for width in (2048, 4096, 8192):
-        build = partial(backward_epilogue, 16384, width, width, "rms", False)
+        build = partial(backward_epilogue, 16384, width, width, "rms", 0)
         yield Case("backward, wide", f"16384×{width}×{width} rms", build, (hidden(None),))
 
     sizes = (ADS_ROWS, 512), (ADS_ROWS, 1024), (16384, 4096)
     for rows, width in sizes:
-        targets = gap_closed(0.6 if rows == ADS_ROWS else None), speedup("torch.compile", 1)
         for affine in (False, True):
+            targets = gap_closed(0.6 if rows == ADS_ROWS else None), speedup("torch.compile", 1)
             name = f"{rows}×{width}×{width} layer{' affine' * affine}"
             yield Case("step", name, partial(step, rows, width, affine), targets)
     for rows, width in sizes:

@@ -5,6 +5,7 @@ import torch
 from hypothesis import settings
 
 import normfuse.ops.gemm
+import normfuse.ops.replay
 import normfuse.ops.rowwise
 
 pytest.register_assert_rewrite("tests.harness")
@@ -59,8 +60,13 @@ def launches(monkeypatch):
         prepare = module._prepare
 
         def recording(*description):
-            harness.launches.append(describe(*description))
-            return prepare(*description)
+            kernel, *rest = prepare(*description)
+
+            def announced(*arguments):
+                harness.launches.append(describe(*description))
+                kernel(*arguments)
+
+            return announced, *rest
 
         monkeypatch.setattr(module, "_prepare", recording)
 
@@ -69,6 +75,7 @@ def launches(monkeypatch):
         return harness.Launch(name, config, (fusion, *rest))
 
     harness.launches.clear()
+    monkeypatch.setattr(normfuse.ops.replay, "_replays", {})
     spy(normfuse.ops.gemm, describe_gemm)
     spy(normfuse.ops.rowwise, lambda name, *rest: harness.Launch(name, None, rest))
     return harness.launches

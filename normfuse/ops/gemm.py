@@ -19,6 +19,7 @@ from normfuse.ops.layout import (
     as_input_tile,
     has_tma_rows,
 )
+from normfuse.ops.replay import launch
 
 _TILES = "InputTile", "OutputTile"
 # What `GemmSpec` says about tensors, in plain tuples, which are far quicker to build and to hash.
@@ -42,7 +43,7 @@ def gemm(
     description, tensors = _describe(fusion, xs, weights, arguments)
     kernel, clusters, mailbox_words = _prepare(fusion, config, description, x.get_device())
     mailboxes = x.new_zeros(mailbox_words, dtype=torch.int64) if mailbox_words else None
-    kernel(*tensors, mailboxes, clusters)
+    launch(kernel, *tensors, mailboxes, clusters)
 
 
 def gemm_spec(

@@ -12,9 +12,11 @@ from normfuse.ops.layout import as_rows, optional_rows, with_shape
 from normfuse.ops.norm_backward import Incoming, Request, Saved, dtype_if, norm_backward
 from normfuse.ops.normalize import Wanted, prenorm_dtype
 from normfuse.ops.producer import Producer, ProducerBackward, produce_normalized
+from normfuse.ops.replay import replayable
 from normfuse.reference import Norm
 
 
+@replayable
 def linear_norm(
     x: Tensor,
     weight: Tensor,

@@ -69,6 +69,15 @@ def norm_backward(norm: Norm, saved: Saved, incoming: Incoming, request: Request
     return found._replace(rounded_z=found.z) if shared else found
 
 
+def sum_rows(matrix: Tensor) -> Tensor:
+    """In fp32 at least. On a large matrix, cuBLAS does it in half the time of eager `sum`."""
+    wide = reference.statistics_dtype(matrix.dtype)
+    is_eager = type(matrix) is Tensor and matrix.is_cuda and matrix.dtype != wide
+    if is_eager and matrix.numel() > 1 << 23 and matrix.is_contiguous() and not matrix.shape[1] % 8:
+        return torch.mm(matrix.new_ones(8, len(matrix)), matrix, out_dtype=wide)[0]
+    return matrix.sum(0, dtype=wide)
+
+
 def dtype_if(needed: bool, tensor: Tensor | None) -> torch.dtype | None:
     return tensor.dtype if needed and tensor is not None else None
 
@@ -140,12 +149,12 @@ def _in_kernels(norm: Norm, saved: Saved, incoming: Incoming, request: Request) 
     sums_wanted = [dtype is not None for dtype in request[3:]]
     if config := fused_config(saved, incoming, request):
         slots = column_sum_slots(config, rows.shape[1], rows.device)
-        sums, workspaces = rowwise.column_sum_workspace(rows, slots, sums_wanted, torch.zeros)
+        sums = rowwise.column_sum_workspaces(rows, slots, sums_wanted, torch.zeros)
         rstd, mean = statistics_rows(saved.stats)
         inputs = rows, rstd, None if saved.is_unit else mean, norm.weight, norm.bias, *incoming[2:]
         fusion = jit.fusion("norm_backward", "NormBackward", norm.kind, saved.is_unit)
         weights = [weight.T for weight in incoming.weights]
-        gemm(fusion, config, incoming.grads, weights, [(*inputs, *outputs, *workspaces)])
+        gemm(fusion, config, incoming.grads, weights, [(*inputs, *outputs, *sums)])
     else:
         product = _sum_of_products(incoming)
         first, second = (incoming.normed, None) if product is None else (product, incoming.normed)
@@ -153,9 +162,7 @@ def _in_kernels(norm: Norm, saved: Saved, incoming: Incoming, request: Request) 
         sums = rowwise.norm_backward(
             norm, rows, saved.is_unit, saved.stats, grads, outputs, sums_wanted
         )
-    totals = iter(() if sums is None else sums.sum(1))
-    # Copied, because an op's outputs may not share memory.
-    return *outputs, *(d and next(totals).to(d, copy=True) for d in request[3:])
+    return *outputs, *(None if slots is None else slots.sum(0) for slots in sums)
 
 
 def fused_config(saved: Saved, incoming: Incoming, request: Request) -> GemmConfig | None:

@@ -22,9 +22,11 @@ from normfuse.ops.projection import (
     project_lazily,
 )
 from normfuse.ops.regrouping import Needed, RegroupedBackward
+from normfuse.ops.replay import replayable
 from normfuse.reference import Norm
 
 
+@replayable
 def norm_linear(
     x: Tensor,
     weight: Tensor | Sequence[Tensor],

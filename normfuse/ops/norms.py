@@ -13,9 +13,11 @@ from normfuse.ops import checks, registration, routes
 from normfuse.ops.layout import as_rows, with_shape
 from normfuse.ops.norm_backward import Incoming, Request, Saved, dtype_if, norm_backward
 from normfuse.ops.normalize import Wanted, normalize
+from normfuse.ops.replay import replayable
 from normfuse.reference import Norm
 
 
+@replayable
 def rms_norm(
     x: Tensor,
     normalized_shape: int | Sequence[int],
@@ -28,6 +30,7 @@ def rms_norm(
     )
 
 
+@replayable
 def layer_norm(
     x: Tensor,
     normalized_shape: int | Sequence[int],

@@ -14,6 +14,7 @@ from normfuse.cost import Problem
 from normfuse.ops import checks
 from normfuse.ops.gemm import gemm
 from normfuse.ops.layout import as_rows, empty_statistics, optional_rows, statistics_rows
+from normfuse.ops.norm_backward import sum_rows
 from normfuse.ops.normalize import Normalized, Wanted, normalize, prenorm_dtype
 from normfuse.reference import Norm
 
@@ -115,7 +116,7 @@ class ProducerBackward:
             if self._needed[0]:
                 grads[0] = (rounded @ weight).view(*self._leading, weight.shape[1])
             grads[1] = rounded.T @ as_rows(x) if self._needed[1] else None
-            grads[2] = rounded.sum(0) if self._needed[2] else None
+            grads[2] = sum_rows(rounded).to(rounded.dtype) if self._needed[2] else None
         if grad_z is not None and self._needed[3]:
             grads[3] = grad_z.to(self._residual_dtype).reshape(*self._leading, grad_z.shape[1])
         return grads

@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 from normfuse.config import GemmConfig
 
 _library = torch.library.Library("normfuse", "DEF")
-_PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 
 
 def register(schema: str, implementation: Callable[..., Any], fake: Callable[..., Any]) -> Any:
@@ -67,7 +67,7 @@ def can_skip_dispatcher(tensors: Sequence[Tensor | None]) -> bool:
     if forward_ad._current_level >= 0:
         _refuse_tangents(tensors)
     for tensor in tensors:
-        if tensor is not None and type(tensor) not in _PLAIN_TENSORS:
+        if tensor is not None and type(tensor) not in PLAIN_TENSORS:
             return False
     return not (
         torch._C._len_torch_dispatch_stack()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from normfuse import reference
 from normfuse.ops.layout import as_rows, optional_rows
-from normfuse.ops.norm_backward import Incoming, Request, Saved, dtype_if, norm_backward
+from normfuse.ops.norm_backward import Incoming, Request, Saved, dtype_if, norm_backward, sum_rows
 from normfuse.ops.projection import Projection, spread_over
 from normfuse.reference import Norm
 
@@ -91,7 +91,7 @@ class RegroupedBackward:
         wide = stats.dtype
         for index, grad in used.items():
             shifts = saved.is_unit and needed.weights[index] and norm_bias is not None
-            sums = grad.sum(0, dtype=wide) if shifts or needed.biases[index] else None
+            sums = sum_rows(grad) if shifts or needed.biases[index] else None
             if sums is not None and needed.biases[index]:
                 grad_biases[index] = sums.to(saved.dtype)
             if not needed.weights[index]:
@@ -104,7 +104,7 @@ class RegroupedBackward:
             if from_weights and needed.norm_weight:
                 norm_weight_terms.append((product.to(wide) * weights[index]).sum(0))
             if from_weights and needed.norm_bias and sums is not None:
-                norm_bias_terms.append((sums[:, None] * weights[index]).sum(0))
+                norm_bias_terms.append(sums @ weights[index].to(wide))
 
         grad_norm = [
             sum(terms[1:], terms[0]).to(parameter.dtype) if terms else otherwise

@@ -18,6 +18,7 @@ from normfuse.ops.layout import (
     statistics_rows,
     with_tma_rows,
 )
+from normfuse.ops.replay import launch
 from normfuse.reference import Norm
 
 Optional = Tensor | None
@@ -40,7 +41,7 @@ def norm_forward(
     inputs = _aligned(width, x, *addends, norm.weight, norm.bias)
     tensors = (*inputs, y, z, *statistics_rows(stats))
     kernel, spec = _prepare("norm_forward", width, _vector(width), _dtypes(tensors), norm.kind)
-    kernel(tensors, norm.eps, -(-rows // spec.spread.block_rows))
+    launch(kernel, tensors, norm.eps, -(-rows // spec.spread.block_rows))
 
 
 def norm_backward(
@@ -51,8 +52,8 @@ def norm_backward(
     grads: Sequence[Optional],
     outputs: Sequence[Optional],
     sums_wanted: Sequence[bool],
-) -> Optional:
-    """Fill `outputs`, and return the wanted column sums in slots, `[wanted, slots, N]`.
+) -> list[Optional]:
+    """Fill `outputs`, and return each wanted column sum in slots, `[slots, N]`.
 
     `grads` are two for the norm's output, then one for its input.
     """
@@ -66,22 +67,16 @@ def norm_backward(
     spread = spec.spread
     resident = hardware.query(saved.get_device()).capacity(spread.peers) * spread.blocks_per_sm
     clusters = min(-(-rows // spread.block_rows), resident)
-    sums, slots = column_sum_workspace(
-        saved, clusters * spread.block_rows, sums_wanted, torch.empty
-    )
-    kernel((*tensors, *slots), norm.eps, clusters)
+    sums = column_sum_workspaces(saved, clusters * spread.block_rows, sums_wanted, torch.empty)
+    launch(kernel, (*tensors, *sums), norm.eps, clusters)
     return sums
 
 
-def column_sum_workspace(
+def column_sum_workspaces(
     like: Tensor, slots: int, wanted: Sequence[bool], allocate: Any
-) -> tuple[Optional, list[Optional]]:
-    """One tensor for all the wanted sums, so that one launch finishes them, and a view for each."""
-    if not any(wanted):
-        return None, [None] * len(wanted)
-    sums = allocate((sum(wanted), slots, like.shape[1]), dtype=torch.float32, device=like.device)
-    views = iter(sums)
-    return sums, [next(views) if want else None for want in wanted]
+) -> list[Optional]:
+    shape = slots, like.shape[1]
+    return [allocate(shape, dtype=torch.float32, device=like.device) if w else None for w in wanted]
 
 
 def fold(weight: Tensor, bias: Optional, norm: Norm, wants_sums: bool) -> Folded:
@@ -97,7 +92,7 @@ def fold(weight: Tensor, bias: Optional, norm: Norm, wants_sums: bool) -> Folded
     parameters = _aligned(depth, norm.weight, norm.bias)
     tensors = weight, bias if has_bias else None, *parameters, folded, sums, scales, offsets
     kernel, spec = _prepare("fold", depth, vector, _dtypes(tensors))
-    kernel(tensors, 0.0, -(-rows // spec.spread.block_rows))
+    launch(kernel, tensors, 0.0, -(-rows // spec.spread.block_rows))
     return Folded(weight if folded is None else folded, sums, scales, offsets if has_bias else bias)
 
 

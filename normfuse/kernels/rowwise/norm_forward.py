@@ -4,15 +4,14 @@ z = x + residual
 y = norm(z) * weight + bias + post_residual
 """
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import cutlass
-import cutlass.cute as cute
 from cutlass import Float32, Int32
 
 from normfuse.kernels.control import only_if
-from normfuse.kernels.fragment import widen
+from normfuse.kernels.fragment import pinned, widen
 from normfuse.kernels.reduce import BlockReduction
 from normfuse.kernels.rowwise.base import (
     Access,
@@ -51,33 +50,40 @@ class Kernel(RowwiseKernel):
         # Threads past the last row repeat it, storing the same bits, as the reductions need them.
         row = cutlass.min(part.block_top + part.row_in_block, tensors.x.shape[0] - 1)
 
-        def load(read: Callable[[cute.Tensor], Vector]) -> Vector:
-            z = widen(read(tensors.x[row, None]))
+        def load(access: Access) -> Vector:
+            """`z`, still packed where that loses nothing, which halves the registers."""
+            z = access.load(tensors.x[row, None])
             if tensors.residual is not None:
-                z += widen(read(tensors.residual[row, None]))
+                z = widen(z) + widen(access.load(tensors.residual[row, None]))
             if tensors.z is not None and tensors.rstd is not None:
-                z = widen(z.to(tensors.z.element_type))  # Backward will meet the stored z.
+                z = z.to(tensors.z.element_type)  # Backward will meet the stored z.
             return z
 
-        z = offsets = [load(access.load) for access in part]
+        z = [load(access) for access in part]
         pivot = Float32(0)
         if columns := sample_columns(spec):
-            pivot = pivot_of([load(Access(1, Int32(column), True).load)[0] for column in columns])
-            offsets = [value - pivot for value in z]
+            pivot = pivot_of(
+                [Float32(load(Access(1, Int32(column), True))[0]) for column in columns]
+            )
         if tensors.z is not None:
             for access, value in zip(part, z, strict=True):
                 access.store(tensors.z[row, None], value)
 
+        def offsets() -> Iterator[tuple[Access, Vector]]:
+            for access, value in zip(part, z, strict=True):
+                wide = widen(pinned(value))
+                yield access, wide - pivot if columns else wide
+
         reduction.join()
-        offsets = [access.masked(value) for access, value in zip(part, offsets, strict=True)]
-        statistics = statistics_of(spec, reduction.sum(*partial_moments(spec, offsets)), eps)
+        moments = partial_moments(spec, [access.masked(value) for access, value in offsets()])
+        statistics = statistics_of(spec, reduction.sum(*moments), eps)
         with only_if(part.rank == 0):
             if tensors.rstd is not None:
                 tensors.rstd[row] = statistics.rstd
             if tensors.mean is not None:
                 tensors.mean[row] = pivot + statistics.offset
 
-        for access, value in zip(part, offsets, strict=True):
+        for access, value in offsets():
             y = statistics.unit(value)
             if tensors.weight is not None:
                 y *= widen(access.load(tensors.weight))

@@ -9,7 +9,6 @@ from normfuse.config import ITEM_BYTES, MAX_CLUSTER_SIZE
 
 MAX_WIDTH = 131072
 _STAGING_BYTES = 192 * 1024
-_MAX_STAGES = 4
 
 
 @dataclass(frozen=True)
@@ -50,15 +49,23 @@ class RowwiseSpec:
     def spread(self) -> Spread:
         if self.kernel == "fold":
             return Spread(128, 32, 1, 4)
-        forward = self.kernel == "norm_forward"
-        # A thread takes 32 elements: forward it holds them, backward two running sums for each.
-        elements = 32 if self.vector > 1 or forward or self.width > 4096 else 16
+        if self.kernel == "norm_forward":
+            # A cluster costs a tenth of the time, so a lone block stretches to its limit first.
+            is_lean = self.vector > 1 and self.dtypes[0] != "float32" and not any(self.dtypes[1:3])
+            if is_lean and self.norm == "rms" and 16384 < self.width <= 32768:
+                return Spread(512, 512, 1, 2)
+            widest_block = 512 if 8192 < self.width <= 16384 else 256
+            return self._spread(32, widest_block, registers=64 if is_lean else 128)
+        # Backward keeps two running sums for each element, and so wants all the registers.
+        if self.width <= 2048 and (self.vector == 1 or self.norm == "rms"):
+            return self._spread(16, 256, registers=168)
+        return self._spread(32, 256, registers=256)
+
+    def _spread(self, elements: int, widest_block: int, registers: int) -> Spread:
+        """With up to `elements` of a row, and room for `registers`, in each thread."""
         threads = max(1 << (-(-self.width // elements) - 1).bit_length(), 8)
-        widest_block = 512 if forward and threads == 512 else 256
         peers = min(max(threads // widest_block, 1), MAX_CLUSTER_SIZE)
         block_threads = max(threads // peers, 128)
-        is_lean = self.vector > 1 and self.dtypes[0] != "float32" and not any(self.dtypes[1:3])
-        registers = 256 if not forward else 64 if is_lean else 128
         return Spread(
             block_threads, threads // peers, peers, max(65536 // registers // block_threads, 1)
         )
@@ -79,4 +86,4 @@ class RowwiseSpec:
         span = spread.peers * spread.row_threads * self.vector
         items = -(-self.width // span) * self.vector * spread.block_threads * spread.blocks_per_sm
         stage_bytes = items * sum(ITEM_BYTES[dtype] for dtype in self.dtypes[:4] if dtype)
-        return max(min(_STAGING_BYTES // stage_bytes, _MAX_STAGES), 1)
+        return max(min(_STAGING_BYTES // stage_bytes, 4 if spread.blocks_per_sm == 1 else 2), 1)

@@ -45,7 +45,10 @@ def _share_with_tma() -> None:
 
 
 class InputRing:
-    """Streams an input's chunks through a warp's slots, as far ahead as there are slots."""
+    """Streams an input's chunks through a warp's slots, as far ahead as there are slots.
+
+    The rest are not prefetched into L2: that measured up to 10% slower.
+    """
 
     def __init__(
         self, descriptor: Any, slots: cute.Tensor, loaded: Barriers, first_slot: Int32, depth: int
@@ -61,8 +64,6 @@ class InputRing:
         # Slots that hold a whole strip are refilled together, for the price of one fence.
         self._batch = self._depth if self._depth == len(strips[0]) else 1
         self._refill()
-        for position in self._positions[self._depth :]:
-            self._copy.prefetch(position)
 
     def _refill(self) -> None:
         free = range(self._requested, min(self._taken + self._depth, len(self._positions)))
