@@ -11,7 +11,7 @@ Contender = Callable[[int], object]
 """Takes the number of the call, with which it picks one of several copies of its inputs."""
 
 _CALLS_PER_SAMPLE = 4
-_BACKLOG_CYCLES_PER_CALL = 600_000
+_CYCLES_PER_SECOND = 2e9
 
 
 def device_times(contenders: Mapping[str, Contender], rounds: int = 17) -> dict[str, float]:
@@ -21,11 +21,10 @@ def device_times(contenders: Mapping[str, Contender], rounds: int = 17) -> dict[
     Each round is queued behind a spinning kernel, which keeps the host's time out of the figures.
     """
     names = list(contenders)
-    for name in names:
-        contenders[name](0)
+    host_seconds = sum(map(_host_seconds, contenders.values())) * _CALLS_PER_SAMPLE
     samples: dict[str, list[float]] = {name: [] for name in names}
     for turn in range(rounds):
-        torch.cuda._sleep(_BACKLOG_CYCLES_PER_CALL * _CALLS_PER_SAMPLE * len(names))
+        torch.cuda._sleep(int(_CYCLES_PER_SECOND * (1.5 * host_seconds + 0.003)))
         spans = {}
         for name in random.Random(turn).sample(names, len(names)):
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
@@ -38,6 +37,14 @@ def device_times(contenders: Mapping[str, Contender], rounds: int = 17) -> dict[
         for name, (start, end) in spans.items():
             samples[name].append(1000 * start.elapsed_time(end) / _CALLS_PER_SAMPLE)
     return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def _host_seconds(contender: Contender) -> float:
+    contender(0)
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    contender(1)
+    return time.perf_counter() - start
 
 
 def wall_times(contenders: Mapping[str, Contender], calls: int = 500) -> dict[str, float]:

@@ -56,7 +56,9 @@ def torch_junction(hidden, stream, down, norm, up):
 def train(fused, steps):
     torch.manual_seed(0)
     model, teacher = ResidualMlp(fused).to(DEVICE), torch.randn(WIDTH, 8, device=DEVICE)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=6e-4)
+    # At a constant rate the loss starts to spike, at steps that any rounding error moves.
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     losses = []
     for _ in range(steps):
         x = torch.randn(BATCH, WIDTH, device=DEVICE)
@@ -66,6 +68,7 @@ def train(fused, steps):
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
+        schedule.step()
         losses.append(loss.detach())
     return torch.stack(losses).cpu()
 

@@ -15,9 +15,10 @@ _SM_INTAKE_BYTES_PER_CYCLE = 61
 _STEP_LATENCY_CYCLES = 290
 _SCANNED_STEP_LATENCY_CYCLES = 480
 _RESIDENT_WEIGHT_BYTES = 128 * 1024
-_L2_BYTES = 24 << 20
+_L2_BYTES = 36 << 20
 _ACHIEVED_BANDWIDTH = 0.86
-_LAUNCH = 3.0
+_GEMM_LAUNCH = 3.8
+_HELPER_LAUNCH = 2.0
 # Of arithmetic and of memory traffic, by how many elements the rows are aligned to.
 _CUBLAS_EFFICIENCY = {8: (0.92, 1.0), 4: (0.3, 0.7), 2: (0.2, 0.5), 1: (0.1, 0.3)}
 
@@ -76,15 +77,19 @@ def fused_time(problem: Problem, config: GemmConfig, gpu: Hardware) -> float:
 
     tile_bytes = sum(problem.widths) * (problem.input_bytes + problem.output_bytes)
     traffic = _operand_bytes(problem) + problem.rows * tile_bytes
-    if exchange:  # Every turn sweeps the whole weight, which L2 may not keep.
-        traffic += turns * max(2 * problem.depth * problem.weight_rows - _L2_BYTES, 0)
+    overflow = 2 * problem.depth * problem.weight_rows - _L2_BYTES
+    if exchange and overflow > 0:  # Every turn sweeps the whole weight, and waits for DRAM.
+        traffic += turns * overflow
+        cycles *= 1.12
     memory = _streaming(traffic, gpu)
-    helpers = (exchange == "grid") * _LAUNCH / 2
+    helpers = (exchange == "grid") * _HELPER_LAUNCH
     if problem.folds:
-        helpers += _LAUNCH + _streaming(4 * problem.weight_rows * problem.depth, gpu)
+        helpers += 1.4 * _HELPER_LAUNCH * len(problem.widths) * (1 + problem.paired) + _streaming(
+            4 * problem.weight_rows * problem.depth, gpu
+        )
     if problem.depth % 8:  # The operands are copied to rows that TMA can address.
-        helpers += 2 * _LAUNCH + 3 * _streaming(_operand_bytes(problem), gpu)
-    return _LAUNCH + _overlapped(cycles / _CYCLES_PER_MICROSECOND, memory) + helpers
+        helpers += 2 * _HELPER_LAUNCH + 3 * _streaming(_operand_bytes(problem), gpu)
+    return _GEMM_LAUNCH + _overlapped(cycles / _CYCLES_PER_MICROSECOND, memory) + helpers
 
 
 def split_time(problem: Problem, gpu: Hardware) -> float:
@@ -97,14 +102,14 @@ def split_time(problem: Problem, gpu: Hardware) -> float:
     time = _overlapped(
         arithmetic, _streaming(_operand_bytes(problem) + product_bytes, gpu) / streaming_efficiency
     )
-    time += 1.5 * _LAUNCH * len(problem.widths) * (1 + problem.paired)
+    time += _GEMM_LAUNCH * len(problem.widths) * (1 + problem.paired)
     if problem.scan:
-        time += _LAUNCH + _streaming(4 * problem.rows * problem.depth, gpu)
+        time += _HELPER_LAUNCH + _streaming(4 * problem.rows * problem.depth, gpu)
     if problem.reduces_rows or problem.activated or problem.input_bytes:
         tile_bytes = sum(problem.widths) * (problem.input_bytes + problem.output_bytes)
         if problem.output_bytes > 2 and not problem.input_bytes:
             tile_bytes -= 2 * sum(problem.widths)  # The product itself serves as an output.
-        time += _LAUNCH + _streaming(product_bytes + problem.rows * tile_bytes, gpu)
+        time += _HELPER_LAUNCH + _streaming(product_bytes + problem.rows * tile_bytes, gpu)
     return time
 
 
@@ -118,6 +123,8 @@ def _step_cycles(problem: Problem, config: GemmConfig, column_blocks: int) -> fl
     weight_rows = 0 if resident else config.tile_n
     intake = 2 * TILE_K * (config.tile_m + weight_rows) / _SM_INTAKE_BYTES_PER_CYCLE
     from_l2 = 2 * (config.tile_m / config.cluster_n + weight_rows / config.cluster_m)
+    if problem.depth % 16:  # Rows that straddle L2's sectors take twice the requests.
+        intake = max(intake, 2 * from_l2)
     cycles = max(multiply, intake, _STEP_LATENCY_CYCLES)
     if problem.scan:
         # Filling the registers hides only behind long multiplications by the other warpgroup.

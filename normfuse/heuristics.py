@@ -10,7 +10,6 @@ from normfuse.cost import Problem, fused_time, split_time
 from normfuse.hardware import Hardware
 
 MAX_FUSED_WIDTH = 8192
-_BARE_GEMM_MARGIN = 3  # Microseconds, within which cuBLAS is the safer choice.
 _MAX_ROWS = 2**31 - 2**16  # Row indices are 32-bit, and run a cluster's height past the end.
 # All row counts up to a limit share the tiling of one typical count, so varying M compiles little.
 _ROW_CLASSES = (512, 128), (3072, 1536), (24576, 8192), (_MAX_ROWS, 131072)
@@ -39,9 +38,7 @@ def choose(problem: Problem, gpu: Hardware) -> Explanation:
     sized = problem._replace(rows=max(problem.rows, 1))
     fused, split = fused_time(sized, config, gpu), split_time(sized, gpu)
     reason = f"an estimated {fused:.0f} µs fused against {split:.0f} µs split"
-    # The shortest calls are bound by the host, where one launch beats two. A bare GEMM saves none.
-    saves_launch = problem.reduces_rows or problem.scan or problem.activated or problem.input_bytes
-    if fused <= (split + 2 if saves_launch else 0.95 * split - _BARE_GEMM_MARGIN):
+    if fused <= split + _allowance(problem, split):
         return Explanation("fused", reason, config)
     return Explanation("split", reason)
 
@@ -75,6 +72,14 @@ def _fastest(problem: Problem, gpu: Hardware) -> GemmConfig | None:
     return min(candidates(problem, gpu), key=lambda c: fused_time(problem, c, gpu), default=None)
 
 
+def _allowance(problem: Problem, split: float) -> float:
+    """By how many microseconds the fused estimate may exceed the split one, and still win."""
+    if not (problem.reduces_rows or problem.scan or problem.activated or problem.input_bytes):
+        return -3 - 0.05 * split  # For a bare GEMM, cuBLAS is the safer choice.
+    # Short calls are bound by the host, where one launch beats two.
+    return 4 if problem.rows < 4096 else 0
+
+
 def _row_tilings(problem: Problem) -> Iterator[GemmConfig]:
     widest_tall = 128 if problem.backward or problem.input_bytes > 2 else 192
     for tile_m, widest in ((128, widest_tall), (64, 192 if problem.backward else 256)):
@@ -85,6 +90,7 @@ def _row_tilings(problem: Problem) -> Iterator[GemmConfig]:
                 yield GemmConfig(tile_m, tile_n, 1, tiles)
             if tiles > 2 and tile_m == 128 <= tile_n:
                 yield GemmConfig(tile_m, tile_n, 1, 2 - tiles % 2)
+                yield GemmConfig(tile_m, tile_n, 2, 2 - tiles % 2)
 
 
 def _free_tilings(problem: Problem) -> Iterator[GemmConfig]:

@@ -1,6 +1,7 @@
 """Compiles a covering set of the kernels that the heuristics choose, with spills as errors."""
 
 import itertools
+import math
 import struct
 from dataclasses import replace
 
@@ -66,7 +67,7 @@ def test_lazy_prenorm_does_not_spill(case):
     assert jit.compile_object(norm_linear_spec(*case), forbid_spills=True)
 
 
-@pytest.mark.parametrize("width", [72, 1001, 4096, 16384, 50257, 131072])
+@pytest.mark.parametrize("width", [72, 100, 1001, 4096, 16384, 50257, 131072])
 @pytest.mark.parametrize(
     ("kernel", "dtypes"),
     [
@@ -81,7 +82,7 @@ def test_rowwise_kernels_do_not_spill(kernel, dtypes, width):
     names = tuple(
         {"b": "bfloat16", "h": "float16", "f": "float32"}.get(letter) for letter in dtypes
     )
-    spec = RowwiseSpec(kernel, width, 1 if width % 8 else 8, names, "layer")
+    spec = RowwiseSpec(kernel, width, math.gcd(width, 8), names, "layer")
     assert jit.compile_object(spec, forbid_spills=True)
 
 

@@ -33,7 +33,7 @@ def test_a_chosen_config_can_be_pinned_and_is_expected_to_win(problem, gpu):
     assert (plan.route == "fused") == (plan.config is not None)
     if plan.config:
         assert heuristics.pin(problem, gpu, plan.config).config == plan.config
-        assert fused_time(problem, plan.config, gpu) <= split_time(problem, gpu) + 3
+        assert fused_time(problem, plan.config, gpu) <= split_time(problem, gpu) + 5
 
 
 @given(row_problems, gpus, st.lists(st.integers(0, 2**30), min_size=30, max_size=30))

@@ -21,7 +21,9 @@ def inputs(op, device, rows, width, dtype=torch.bfloat16):
 
 @both
 @pytest.mark.sanitize
-@pytest.mark.parametrize("width", [3, 72, 576, 1001, 4096, 8200, 20000, 50257, 65536, 131072])
+@pytest.mark.parametrize(
+    "width", [3, 72, 100, 576, 1001, 1002, 4096, 8200, 20000, 50257, 65536, 131072]
+)
 def test_widths(device, op, width):
     # Enough rows that the backward's persistent blocks each take several, and a ragged last one.
     rows = max(3_000_000 // width, 50) + 1 if device == "cuda" else 5
@@ -50,7 +52,7 @@ def test_no_parameters_and_several_dimensions(device, op):
 
 
 @both
-@pytest.mark.parametrize("width", [264, 99])
+@pytest.mark.parametrize("width", [264, 100, 99])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_layouts(device, op, layout, width):
     arguments = inputs(op, device, 336, width)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,11 +13,9 @@ from normfuse import hardware, jit
 from normfuse.kernels.rowwise.spec import RowwiseSpec
 from normfuse.ops.layout import (
     DTYPE_NAMES,
-    as_aligned_vector,
     empty_with_tma_rows,
     has_tma_rows,
     statistics_rows,
-    with_tma_rows,
 )
 from normfuse.ops.replay import launch
 from normfuse.reference import Norm
@@ -97,16 +96,20 @@ def fold(weight: Tensor, bias: Optional, norm: Norm, wants_sums: bool) -> Folded
 
 
 def _vector(width: int) -> int:
-    return 1 if width % 8 else 8
+    return math.gcd(width, 8)
 
 
 def _aligned(width: int, *tensors: Optional) -> Sequence[Any]:
-    if _vector(width) == 1:
-        return [t if t is None or t.stride(-1) == 1 else t.contiguous() for t in tensors]
-    return [
-        t if t is None else with_tma_rows(t) if t.dim() == 2 else as_aligned_vector(t)
-        for t in tensors
-    ]
+    """The tensors, or copies of those whose rows do not start on a whole vector."""
+
+    def aligned(tensor: Tensor) -> Tensor:
+        *pitches, step = tensor.stride()
+        boundary = min(_vector(width) * tensor.itemsize, 16)
+        if step == 1 and not (sum(pitches) * tensor.itemsize | tensor.data_ptr()) % boundary:
+            return tensor
+        return tensor.new_empty(tensor.shape).copy_(tensor)
+
+    return [None if tensor is None else aligned(tensor) for tensor in tensors]
 
 
 def _dtypes(tensors: Sequence[Optional]) -> tuple[str | None, ...]:

@@ -48,7 +48,7 @@ class RowwiseKernel:
             shape = tuple(sizes[axis] for axis in axes)
             if axes[-1] == "rows" or (spec.vector == 1 and self.takes_any_strides):
                 return make_fake_tensor(DTYPES[dtype], shape, tuple(cute.sym_int64() for _ in axes))
-            alignment = DTYPES[dtype].width // 8 if spec.vector == 1 else 16
+            alignment = min(spec.vector * DTYPES[dtype].width // 8, 16)
             divisibility = alignment * 8 // DTYPES[dtype].width
             pitches = [cute.sym_int64(divisibility=divisibility) for _ in axes[:-1]]
             return make_fake_tensor(DTYPES[dtype], shape, (*pitches, 1), assumed_align=alignment)

@@ -30,7 +30,7 @@ class RowwiseSpec:
     kernel: Literal["norm_forward", "norm_backward", "fold"]
     width: int
     vector: int
-    """Elements per access: 8 where all rows are contiguous and 16-byte aligned, else 1."""
+    """Elements per access: 8, 4, 2 or 1. Every row starts on a multiple of it."""
     dtypes: tuple[str | None, ...]
     """Of each of the kernel's `Tensors`, or `None` where it is absent."""
     norm: str | None = None
@@ -51,13 +51,13 @@ class RowwiseSpec:
             return Spread(128, 32, 1, 4)
         if self.kernel == "norm_forward":
             # A cluster costs a tenth of the time, so a lone block stretches to its limit first.
-            is_lean = self.vector > 1 and self.dtypes[0] != "float32" and not any(self.dtypes[1:3])
+            is_lean = self.vector >= 4 and self.dtypes[0] != "float32" and not any(self.dtypes[1:3])
             if is_lean and self.norm == "rms" and 16384 < self.width <= 32768:
                 return Spread(512, 512, 1, 2)
             widest_block = 512 if 8192 < self.width <= 16384 else 256
             return self._spread(32, widest_block, registers=64 if is_lean else 128)
         # Backward keeps two running sums for each element, and so wants all the registers.
-        if self.width <= 2048 and (self.vector == 1 or self.norm == "rms"):
+        if self.width <= 2048 and (self.vector < 8 or self.norm == "rms"):
             return self._spread(16, 256, registers=168)
         return self._spread(32, 256, registers=256)
 
@@ -80,7 +80,7 @@ class RowwiseSpec:
     @property
     def stages(self) -> int:
         """How many rows of backward's first four tensors a block keeps in shared memory."""
-        if self.kernel != "norm_backward" or self.vector == 1:
+        if self.kernel != "norm_backward" or self.vector < 8:
             return 1
         spread = self.spread
         span = spread.peers * spread.row_threads * self.vector
