@@ -18,14 +18,15 @@ _BEYOND_L2_BYTES = 200 << 20
 
 @dataclass(frozen=True)
 class Target:
-    """A figure computed from the contenders' times, and the least that it should be."""
+    """A figure computed from the contenders' times, and the least, or most, that it should be."""
 
     figure: str
     compute: Callable[[Mapping[str, float]], float]
     on_h100: float | None
     on_h200: float | None = None
+    is_ceiling: bool = False
 
-    def least(self, gpu: str) -> float | None:
+    def bound(self, gpu: str) -> float | None:
         return self.on_h200 if "H200" in gpu and self.on_h200 is not None else self.on_h100
 
 

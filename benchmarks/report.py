@@ -5,7 +5,7 @@ import math
 from itertools import groupby
 from pathlib import Path
 
-_PERCENTAGES = ("hidden", "gap closed")
+_PERCENTAGES = ("hidden", "gap closed", "time saved")
 
 
 def _figure(name, value):
@@ -16,8 +16,7 @@ def figures(result):
     texts = []
     for figure in result["figures"]:
         if figure["value"] is not None:
-            missed = figure["target"] is not None and figure["value"] < figure["target"]
-            note = f" (MISSES {figure['target']:.2f})" if missed else ""
+            note = f" (misses {figure['target']:.2f})" if figure["met"] is False else ""
             texts.append(_figure(figure["name"], figure["value"]) + note)
     return ", ".join(texts)
 
@@ -33,7 +32,7 @@ def markdown(suite, report):
     lines = [
         f"# Benchmark: {suite}",
         "",
-        report["environment"] + ". Times in µs; shapes are M×K×N.",
+        report["environment"] + ". Times in µs.",
     ]
     for group, members in groupby(report["results"], key=lambda result: result["group"]):
         results = list(members)

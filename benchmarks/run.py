@@ -20,8 +20,8 @@ from torch.utils._pytree import tree_leaves
 from benchmarks import report
 from benchmarks.timing import device_times, wall_times
 
-SUITES = ("linear_norm", "norm_linear", "training", "norms")
-_WARMING_BYTES = 6 << 30
+SUITES = ("linear_norm", "norm_linear", "training", "norms", "attention")
+_WARMING_BYTES = 8 << 30
 
 _FIRST_CALL = """
 import time, torch, normfuse
@@ -74,7 +74,15 @@ def measure(case, gpu):
     for target in case.targets:
         value = target.compute(times)
         value = None if math.isnan(value) else round(value, 3)
-        figures.append({"name": target.figure, "value": value, "target": target.least(gpu)})
+        bound = target.bound(gpu)
+        met = (
+            None
+            if None in (value, bound)
+            else value <= bound
+            if target.is_ceiling
+            else value >= bound
+        )
+        figures.append({"name": target.figure, "value": value, "target": bound, "met": met})
     times = {name: round(time, 1) for name, time in times.items()}
     return {
         "group": case.group,

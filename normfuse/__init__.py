@@ -1,7 +1,8 @@
-"""LayerNorm and RMSNorm, fused into the neighbouring GEMM. Only `__all__` is public."""
+"""LayerNorm and RMSNorm, fused into a GEMM or attention kernel. Only `__all__` is public."""
 
-from normfuse.config import GemmConfig
+from normfuse.config import AttentionConfig, GemmConfig
 from normfuse.heuristics import Explanation
+from normfuse.ops.attention import flash_norm_attention, gdpa
 from normfuse.ops.linear_norm import linear_norm
 from normfuse.ops.linear_norm_linear import linear_norm_linear
 from normfuse.ops.norm_linear import norm_linear
@@ -10,9 +11,12 @@ from normfuse.ops.routes import explain
 
 __version__ = "0.1.0"
 __all__ = [
+    "AttentionConfig",
     "Explanation",
     "GemmConfig",
     "explain",
+    "flash_norm_attention",
+    "gdpa",
     "layer_norm",
     "linear_norm",
     "linear_norm_linear",

@@ -1,4 +1,4 @@
-"""The choices that shape a GEMM kernel."""
+"""The choices that shape a kernel."""
 
 from dataclasses import dataclass, fields
 
@@ -59,3 +59,19 @@ class GemmConfig:
     def strips(self) -> int:
         """How many 64-row accumulators a warpgroup holds."""
         return self.tile_m // (64 if self.pingpong else 128)
+
+
+@dataclass(frozen=True)
+class AttentionConfig:
+    """How attention divides its heads. Pass one as `config=` to pin it and the fused route."""
+
+    cta_heads: int = 1
+
+    def __post_init__(self) -> None:
+        if type(self.cta_heads) is not int:
+            raise TypeError(f"cta_heads must be int, got {self.cta_heads!r}")
+        if self.cta_heads < 1:
+            raise ValueError(f"cta_heads must be positive, got {self.cta_heads}")
+
+    def __str__(self) -> str:
+        return f"{self.cta_heads} of the heads in each CTA"

@@ -73,7 +73,9 @@ def fused_time(problem: Problem, config: GemmConfig, gpu: Hardware) -> float:
         period = max(main_loop + epilogue / 10, (main_loop + 1.4 * epilogue) / 2)
         cycles = (turns - 1) * period + main_loop + epilogue
     else:
-        cycles = turns * (main_loop + 0.6 * epilogue) + 0.4 * epilogue
+        # The warpgroups drift apart, which hides some of it, unless peers hold them together.
+        exposed = epilogue if exchange else 0.6 * epilogue
+        cycles = turns * (main_loop + exposed) + epilogue - exposed
 
     tile_bytes = sum(problem.widths) * (problem.input_bytes + problem.output_bytes)
     traffic = _operand_bytes(problem) + problem.rows * tile_bytes

@@ -3,11 +3,13 @@
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Generic, Literal, TypeVar
 
-from normfuse.config import MAX_CLUSTER_SIZE, GemmConfig
+from normfuse.config import MAX_CLUSTER_SIZE, AttentionConfig, GemmConfig
 from normfuse.cost import Problem, fused_time, split_time
 from normfuse.hardware import Hardware
+
+Config = TypeVar("Config", GemmConfig, AttentionConfig)
 
 MAX_FUSED_WIDTH = 8192
 _MAX_ROWS = 2**31 - 2**16  # Row indices are 32-bit, and run a cluster's height past the end.
@@ -16,18 +18,18 @@ _ROW_CLASSES = (512, 128), (3072, 1536), (24576, 8192), (_MAX_ROWS, 131072)
 
 
 @dataclass(frozen=True)
-class Explanation:
+class Explanation(Generic[Config]):
     """How a call runs. `config` is `None` unless the route is `"fused"`."""
 
     route: Literal["fused", "split", "torch"]
     reason: str
-    config: GemmConfig | None = None
+    config: Config | None = None
 
     def __str__(self) -> str:
         return f"{self.route}: {self.reason}" + (f" ({self.config})" if self.config else "")
 
 
-def choose(problem: Problem, gpu: Hardware) -> Explanation:
+def choose(problem: Problem, gpu: Hardware) -> Explanation[GemmConfig]:
     if obstacle := _obstacle(problem):
         return Explanation("split", obstacle)
     if problem.reduces_rows and problem.widths[0] > MAX_FUSED_WIDTH:
@@ -49,7 +51,7 @@ def estimate(problem: Problem, gpu: Hardware) -> float:
     return fused_time(problem, config, gpu) if config else split_time(problem, gpu)
 
 
-def pin(problem: Problem, gpu: Hardware, config: GemmConfig) -> Explanation:
+def pin(problem: Problem, gpu: Hardware, config: GemmConfig) -> Explanation[GemmConfig]:
     if obstacle := _obstacle(problem) or _misfit(problem, config, gpu):
         raise ValueError(f"config ({config}) cannot be used: {obstacle}")
     return Explanation("fused", "pinned by config", config)
@@ -81,8 +83,14 @@ def _allowance(problem: Problem, split: float) -> float:
 
 
 def _row_tilings(problem: Problem) -> Iterator[GemmConfig]:
+    # Backward keeps an input in registers; input tiles take registers and the room of stages.
+    is_crowded = problem.input_bytes and problem.depth > 256
     widest_tall = 128 if problem.backward or problem.input_bytes > 2 else 192
-    for tile_m, widest in ((128, widest_tall), (64, 192 if problem.backward else 256)):
+    widest_short = 192 if problem.backward or is_crowded else 256
+    strains_l2 = problem.depth % 16 and problem.depth > 512 and problem.widths[0] > 256
+    if strains_l2 and not problem.backward and not problem.widths[0] % 8:
+        yield GemmConfig(128, 256, 2, 1, pingpong=False)  # The tiling that asks least of it.
+    for tile_m, widest in ((128, widest_tall), (64, widest_short)):
         for tile_n in range(32, widest + 1, 32):
             tiles = -(-problem.widths[0] // tile_n)
             # The widest accumulators leave no registers for the messages of a large cluster.

@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+import normfuse.ops.attention_launch
 import normfuse.ops.gemm
 import normfuse.ops.replay
 import normfuse.ops.rowwise
@@ -78,4 +79,8 @@ def launches(monkeypatch):
     monkeypatch.setattr(normfuse.ops.replay, "_replays", {})
     spy(normfuse.ops.gemm, describe_gemm)
     spy(normfuse.ops.rowwise, lambda name, *rest: harness.Launch(name, None, rest))
+    spy(
+        normfuse.ops.attention_launch,
+        lambda *choices: harness.Launch("attention", normfuse.AttentionConfig(choices[4]), choices),
+    )
     return harness.launches

@@ -1,5 +1,7 @@
 """The ops as plain formulas, independent of the package. In float64 they are the truth."""
 
+import itertools
+
 import torch
 import torch.nn.functional as F
 
@@ -91,3 +93,52 @@ def layer_norm(x, normalized_shape, weight=None, bias=None, eps=1e-5, norm="laye
 
 def rms_norm(x, normalized_shape, weight=None, eps=2.0**-23):
     return layer_norm(x, normalized_shape, weight, None, eps, "rms")
+
+
+def _sequences(tensor, offsets):
+    if offsets is None:
+        return list(tensor)
+    return [tensor[start:end] for start, end in itertools.pairwise(offsets.tolist())]
+
+
+def _attend(q, k, v, activation, scale):
+    k, v = (t.repeat_interleave(q.shape[-2] // t.shape[-2], -2) for t in (k, v))
+    default = q.shape[-1] ** -0.5 if activation == "softmax" else 1
+    scores = torch.einsum("...qhd,...khd->...hqk", q, k) * (default if scale is None else scale)
+    if activation == "softmax":
+        weights = scores.softmax(-1)
+    elif isinstance(activation, str):
+        weights = POINTWISE[activation](scores)
+    else:
+        heads = zip(activation, scores.unbind(-3), strict=True)
+        weights = torch.stack([POINTWISE[name](head) for name, head in heads], -3)
+    return torch.einsum("...hqk,...khd->...qhd", weights, v)
+
+
+def gdpa(q, k, v, *, cu_seqlens_q=None, cu_seqlens_k=None, activation="gelu_tanh", scale=None):
+    if cu_seqlens_q is None and cu_seqlens_k is None:
+        return _attend(q, k, v, activation, scale)
+    sides = _sequences(q, cu_seqlens_q), _sequences(k, cu_seqlens_k), _sequences(v, cu_seqlens_k)
+    outs = [_attend(*tensors, activation, scale) for tensors in zip(*sides, strict=True)]
+    if cu_seqlens_q is None:
+        return torch.stack(outs)
+    first, last = cu_seqlens_q[0], cu_seqlens_q[-1]
+    nothing = 0 * (q[:0] + k.sum() + v.sum())  # Keeps a batch of none connected to its inputs.
+    rows = torch.cat(outs or [nothing])
+    return F.pad(rows, (0, 0, 0, 0, first, len(q) - last))
+
+
+def flash_norm_attention(
+    q, k, v, *, ln_weight=None, ln_bias=None, rms_weight=None, eps=1e-5, **options
+):
+    u = normalized(q.flatten(-2), "layer", ln_weight, ln_bias, eps).to(q.dtype).view(q.shape)
+    attended = gdpa(u, k, v, **options)
+    out = (
+        normalized((attended + u).flatten(-2), "rms", rms_weight, None, eps)
+        .to(q.dtype)
+        .view(q.shape)
+        + q
+    )
+    if (offsets := options.get("cu_seqlens_q")) is not None:
+        out = F.pad(out[offsets[0] : offsets[-1]], (0, 0, 0, 0, offsets[0], len(q) - offsets[-1]))
+    return out.to(attended.dtype)

@@ -1,6 +1,7 @@
 """Runs an op beside its formula, and holds outputs and gradients to the accuracy rule."""
 
 import collections
+import itertools
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -46,14 +47,20 @@ def tensors_in(tree):
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
+def first_input(arguments):
+    return arguments["x" if "x" in arguments else "q"]
+
+
 def route_of(op, arguments):
     """For sizes at which fusing pays."""
-    x = arguments["x"]
+    x = first_input(arguments)
     if not x.is_cuda:
         return "torch"
+    if op in (normfuse.rms_norm, normfuse.layer_norm):
+        return "split"
+    norms_first = op in (normfuse.norm_linear, normfuse.flash_norm_attention)
     stores_normed = arguments.get("return_normed") or x.dtype == torch.float32
-    standalone = op in (normfuse.rms_norm, normfuse.layer_norm)
-    return "split" if standalone or (op is normfuse.norm_linear and stores_normed) else "fused"
+    return "split" if norms_first and stores_normed else "fused"
 
 
 def check(
@@ -65,7 +72,7 @@ def check(
     `call` stands in for the op, as its compiled form does. `backward` names the kernel that
     must take the norm's gradient.
     """
-    route = route if route and arguments["x"].is_cuda else route_of(op, arguments)
+    route = route if route and first_input(arguments).is_cuda else route_of(op, arguments)
     pinned = {"config": config} if config and route == "fused" else {}
     formula, call = getattr(formulas, op.__name__), call or op
     originals = [tensor.clone() for tensor in tensors_in(arguments)]
@@ -77,6 +84,8 @@ def check(
                 lambda t, n=name: convert(t.detach()).requires_grad_(n not in frozen),
                 value,
             )
+            if not name.startswith("cu_")
+            else value
             for name, value in arguments.items()
         }
 
@@ -87,14 +96,14 @@ def check(
         norms = [
             (launch.name, launch.config)
             for launch in launches[before:]
-            if launch.name in ("NormForward", "LazyPreNorm", "norm_forward")
+            if launch.name in ("NormForward", "LazyPreNorm", "norm_forward", "attention")
         ]
         if route == "torch" or not all(t.numel() for t in tensors_in(arguments)):
             assert route != "torch" or not norms
         elif route == "fused":
             assert norms[0][1] == plan.config is not None
         else:
-            assert norms == [("norm_forward", None)]
+            assert norms[0] == norms[-1] == ("norm_forward", None)
         return tree_leaves(outputs)
 
     inputs = leaves(lambda t: t), leaves(lambda t: t), leaves(lambda t: t.double())
@@ -105,7 +114,7 @@ def check(
     for outputs in (inferred, trained):
         for index, results in enumerate(zip(outputs, eager, exact, strict=True)):
             assert_accurate(*results, f"output {index}")
-    with torch.autocast(arguments["x"].device.type, enabled=False):
+    with torch.autocast(first_input(arguments).device.type, enabled=False):
         _check_gradients(inputs, (trained, eager, exact), losses or range(len(eager)))
     if backward and route != "torch":
         assert launched() & {"NormBackward", "norm_backward"} == {backward}
@@ -181,6 +190,29 @@ def chain_inputs(device, rows=333, sizes=(136, 264, 200), dtype=torch.bfloat16, 
     for name in first.keys() & {"weight", "bias"}:
         first[f"{name}1"], first[f"{name}2"] = first.pop(name), second[name]
     return dict(sorted(first.items()))
+
+
+def attention_inputs(
+    op, device, queries, keys, heads=2, head_size=128, kv_heads=None, dtype=torch.bfloat16, margin=0
+):
+    """Each side is a dense `(batch, length)` or a list of lengths, between `margin` rows."""
+    arguments, kind = {}, {"device": device, "dtype": dtype}
+    for side, sizes, names in (("q", queries, "q"), ("k", keys, "kv")):
+        if isinstance(sizes, list):
+            offsets = list(itertools.accumulate(sizes, initial=margin))
+            arguments[f"cu_seqlens_{side}"] = torch.tensor(
+                offsets, device=device, dtype=torch.int32
+            )
+            sizes = (offsets[-1] + margin,)
+        for name in names:
+            count = heads if name == "q" else kv_heads or heads
+            arguments[name] = randn(
+                *sizes, count, head_size, **kind, scale=1 if name == "q" else 0.15
+            )
+    if op is normfuse.flash_norm_attention:
+        for name, mean in (("ln_weight", 1), ("ln_bias", 0), ("rms_weight", 1)):
+            arguments[name] = randn(heads * head_size, **kind, mean=mean, scale=0.3)
+    return arguments
 
 
 LAYOUTS = {

@@ -13,6 +13,7 @@ from normfuse.cost import Problem
 from normfuse.hardware import H100
 from normfuse.kernels.rowwise.spec import RowwiseSpec
 from normfuse.kernels.sm90 import yields
+from normfuse.kernels.sm90.attention.spec import AttentionSpec
 from tests.specs import backward_spec, linear_norm_spec, norm_linear_spec
 
 EPILOGUE_BYTES = {"affine": (0, 2), "residual": (2, 4), "fp32": (8, 6)}
@@ -30,7 +31,7 @@ def chosen_row_tilings(operand_sets, backward):
     cover = {}
     widths = [*range(24, 2048, 32), 2048, 4096]
     for width, rows, depth, options in itertools.product(
-        widths, (128, 8192, 262144), (72, 1024), operand_sets
+        widths, (128, 8192, 262144), (72, 1000, 1024), operand_sets
     ):
         problem = Problem(
             rows, depth, (width,), True, None, *operand_sets[options], backward=backward
@@ -93,6 +94,16 @@ def test_rowwise_kernels_do_not_spill(kernel, dtypes, width):
 def test_other_layouts_do_not_spill(width, changes):
     spec = linear_norm_spec(100, width, GemmConfig(cluster_n=8), "rms", "everything", torch.float16)
     assert jit.compile_object(replace(spec, **changes), forbid_spills=True)
+
+
+@pytest.mark.parametrize("norm_dtypes", [None, ("float32",) * 3], ids=["gdpa", "norms"])
+@pytest.mark.parametrize(("heads", "head_size"), [(8, 128), (7, 64), (6, 32)])
+@pytest.mark.parametrize("activations", [["gelu"], ["softmax"], ["silu", "relu2"]], ids=str)
+def test_attention_does_not_spill(activations, heads, head_size, norm_dtypes):
+    per_head = tuple(itertools.islice(itertools.cycle(activations), heads))
+    offsets = "int32", "int64"
+    spec = AttentionSpec("bfloat16", head_size, per_head, 1, 128 // head_size, offsets, norm_dtypes)
+    assert jit.compile_object(spec, forbid_spills=True)
 
 
 def test_spills_do_fail_the_build():

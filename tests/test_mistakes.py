@@ -125,3 +125,39 @@ def test_the_linear_after_a_norm(change, error, message):
 )
 def test_standalone_norms(op, change, error, message):
     assert_refused(op, {"x": bf16(4, 8), "normalized_shape": (8,)} | change, error, message)
+
+
+OFFSETS = torch.tensor([0, 2, 6])
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"q": bf16(6, 4, 8)}, ValueError, r"q has shape \[6, 4, 8\].*without cu_seqlens_q"),
+        ({"cu_seqlens_q": OFFSETS}, ValueError, r"q has shape.*total, H, D\] with cu_seqlens_q"),
+        ({"q": bf16(2, 3, 0, 8)}, ValueError, "H and D not 0"),
+        ({"q": bf16(3, 3, 4, 8)}, ValueError, "k has 2 sequences.*as many as q, 3"),
+        ({"q": bf16(2, 3, 3, 8)}, ValueError, "k has 2 heads.*divide q's, 3"),
+        ({"q": bf16(2, 3, 4, 16)}, ValueError, "size 8.*must be q's, 16"),
+        ({"v": bf16(2, 4, 2, 8)}, ValueError, r"v has shape \[2, 4, 2, 8\].*\[2, 5, 2, 8\]"),
+        ({"v": bf16(2, 5, 2, 8).float()}, TypeError, "v has dtype torch.float32"),
+        ({"k": None}, TypeError, "k is a NoneType"),
+        ({"q": bf16(6, 4, 8), "cu_seqlens_q": [0, 2, 6]}, TypeError, "cu_seqlens_q is a list"),
+        ({"q": bf16(6, 4, 8), "cu_seqlens_q": OFFSETS.float()}, TypeError, "float32.*int32"),
+        ({"q": bf16(6, 4, 8), "cu_seqlens_q": OFFSETS[None]}, ValueError, r"\[1, 3\].*B \+ 1"),
+        ({"q": bf16(5, 4, 8), "cu_seqlens_q": OFFSETS}, ValueError, r"cu_seqlens_q\[2\] is 6"),
+        ({"max_seqlen_k": 1.5}, TypeError, "max_seqlen_k is 1.5"),
+        ({"activation": "swiglu"}, ValueError, "activation is 'swiglu'.*'softmax'"),
+        ({"activation": ("relu",)}, ValueError, "1 names.*one per head, 4"),
+        ({"activation": ("softmax",) * 4}, ValueError, r"activation\[0\] is 'softmax'"),
+        ({"scale": float("inf")}, ValueError, "scale is inf"),
+        ({"scale": "1"}, TypeError, "scale is a str"),
+        ({"ln_bias": bf16(8)}, ValueError, r"ln_bias has shape \[8\].*\[32\]"),
+        ({"eps": None}, TypeError, "eps is a NoneType"),
+        ({"config": GemmConfig()}, TypeError, "config is a GemmConfig.*AttentionConfig"),
+        ({"config": normfuse.AttentionConfig()}, ValueError, "config pins the fused route"),
+    ],
+)
+def test_attention(change, error, message):
+    arguments = {"q": bf16(2, 3, 4, 8), "k": bf16(2, 5, 2, 8), "v": bf16(2, 5, 2, 8)} | change
+    assert_refused(normfuse.flash_norm_attention, arguments, error, message)

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import normfuse
 from tests import harness
-from tests.harness import check, route_of, tensors_in
+from tests.harness import check, first_input, route_of, tensors_in
 
 
 def linear_norm_call(device, rows=333):
@@ -42,7 +42,25 @@ def layer_norm_call(device, rows=333):
     return normfuse.layer_norm, {"x": given["x"], "normalized_shape": (136,), **parameters}
 
 
-CALLS = [linear_norm_call, norm_linear_call, chain_call, gated_chain_call, layer_norm_call]
+def attention_call(device, rows=333, op=normfuse.flash_norm_attention):
+    batch, length = rows if isinstance(rows, tuple) else (rows, 3)
+    return op, harness.attention_inputs(op, device, (batch, length), (batch, 4), 2, 32, 1)
+
+
+def gdpa_call(device, rows=333):
+    op, arguments = attention_call(device, rows, normfuse.gdpa)
+    return op, arguments | {"activation": "softmax"}
+
+
+CALLS = [
+    linear_norm_call,
+    norm_linear_call,
+    chain_call,
+    gated_chain_call,
+    layer_norm_call,
+    attention_call,
+    gdpa_call,
+]
 each_op = pytest.mark.parametrize("make_call", CALLS)
 
 
@@ -88,6 +106,17 @@ def test_one_compiled_graph_serves_every_size(device, make_call):
     check(op, make_call(device, (3, 37))[1], call=compiled)
     with torch.compiler.set_stance("fail_on_recompile"):
         check(op, make_call(device, (5, 71))[1], call=compiled)
+
+
+def test_compiled_attention_takes_any_offsets(device):
+    torch.compiler.reset()
+    op = normfuse.flash_norm_attention
+    compiled = torch.compile(op, fullgraph=True, dynamic=True)
+    check(op, harness.attention_inputs(op, device, [70, 0, 9], [5, 6, 200]), call=compiled)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        check(
+            op, harness.attention_inputs(op, device, [1, 2, 3, 300], [40, 30, 20, 9]), call=compiled
+        )
 
 
 @each_op
@@ -142,7 +171,9 @@ def test_no_rows_give_zero_parameter_gradients(device, make_call):
 @each_op
 def test_changed_weights_take_effect(device, make_call):
     op, arguments = make_call(device)
-    parameters = torch.nn.ParameterList(t for t in tensors_in(arguments) if len(t) != 333)
+    parameters = torch.nn.ParameterList(
+        t for t in tensors_in(arguments) if t is not first_input(arguments)
+    )
     # A ParameterList shares its tensors' memory, so the arguments change with it.
 
     def step():
@@ -152,7 +183,9 @@ def test_changed_weights_take_effect(device, make_call):
 
     for change in (
         step,
-        lambda: parameters.load_state_dict({n: -t for n, t in parameters.state_dict().items()}),
+        lambda: parameters.load_state_dict(
+            {n: t + 0.5 for n, t in parameters.state_dict().items()}
+        ),
         lambda: [p.data.copy_(p.data.roll(1)) for p in parameters],
     ):
         before = op(**arguments)
@@ -183,12 +216,13 @@ def test_inference_mode_and_meta_tensors(device, make_call):
 @each_op
 def test_higher_derivatives_are_refused(device, make_call):
     op, arguments = make_call(device)
-    x = arguments["x"].requires_grad_()
+    name = "x" if "x" in arguments else "q"
+    x = arguments[name].requires_grad_()
     with pytest.raises(RuntimeError, match=r"create_graph=True.*no double backward"):
         torch.autograd.grad(tree_leaves(op(**arguments))[0].sum(), x, create_graph=True)
     x.requires_grad_(False)
     with torch.autograd.forward_ad.dual_level(), pytest.raises(RuntimeError, match="forward-mode"):
-        op(**arguments | {"x": torch.autograd.forward_ad.make_dual(x, torch.ones_like(x))})
+        op(**arguments | {name: torch.autograd.forward_ad.make_dual(x, torch.ones_like(x))})
 
 
 @pytest.mark.gpu
@@ -235,13 +269,14 @@ def test_graph_replays_the_grid_exchange():
 def test_runs_on_the_current_stream_without_waiting_for_it(make_call):
     op, arguments = make_call("cuda")
     expected = check(op, arguments)
-    x, side = arguments["x"], torch.cuda.Stream()
+    name = "x" if "x" in arguments else "q"
+    x, side = arguments[name], torch.cuda.Stream()
     late = torch.zeros_like(x)
     with torch.cuda.stream(side):
         op(**arguments)
         torch.cuda.synchronize()
         torch.cuda._sleep(2_000_000_000)
-        outputs = op(**arguments | {"x": late.copy_(x)})
+        outputs = op(**arguments | {name: late.copy_(x)})
         assert not side.query()
     side.synchronize()
     assert same_bits(outputs, expected)
@@ -333,8 +368,8 @@ def test_a_failed_compile_raises(make_call, monkeypatch):
     def fail(*_):
         raise RuntimeError("no compiler today")
 
-    monkeypatch.setattr(normfuse.ops.gemm, "_prepare", fail)
-    monkeypatch.setattr(normfuse.ops.rowwise, "_prepare", fail)
+    for launcher in (normfuse.ops.gemm, normfuse.ops.rowwise, normfuse.ops.attention_launch):
+        monkeypatch.setattr(launcher, "_prepare", fail)
     op, arguments = make_call("cuda")
     with pytest.raises(RuntimeError, match="no compiler today"):
         op(**arguments)

@@ -41,7 +41,7 @@ def repeat_until(attempt: Callable[[], Boolean]) -> None:
 
 
 def end_basic_block() -> None:
-    """Stop ptxas from moving later arithmetic up past this point, where it would cause spills."""
+    """Stop ptxas from moving arithmetic across this point, which can make it spill."""
     # A loop that never repeats, as the grids are one-dimensional. Anything less is optimised away.
     cute.arch.inline_ptx(
         "{ .reg .pred p; setp.gt.u32 p, {$r0}, 1; AGAIN: @p nanosleep.u32 0; @p bra.uni AGAIN; }",

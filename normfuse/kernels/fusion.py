@@ -92,8 +92,8 @@ class InputScan(Protocol):
         """Read the piece, and return the values to multiply in its place."""
 
 
-class Tile(Protocol):
-    """The part of the product that one warp finishes."""
+class Rows(Protocol):
+    """One warp's 16 rows, across the columns of one CTA."""
 
     chunks: range
     """The tile's column chunks. Taking them one at a time keeps register use down."""
@@ -101,23 +101,28 @@ class Tile(Protocol):
     """How many of the tile's columns lie inside the matrix. At least one does."""
     width: int
     """The length of a whole row, N."""
-    scan: Any
-    """What `Fusion.start_scan` returned for these rows."""
-
-    def accumulator(self, chunk: int, part: int = 0) -> Fragment:
-        """`x @ weight.T` in fp32. A paired fusion's second product is `part=1`."""
 
     def masked(self, chunk: int, values: Fragment) -> Fragment:
         """`values`, with zeros in the columns past N."""
-
-    def row_indices(self) -> Fragment:
-        """Row values with the index of each row. On the last tile they may exceed M."""
 
     def gather_rows(self, *values: Fragment) -> Iterator[tuple[int, list[Fragment]]]:
         """For each tile across the row, from the left: its column count and its row `values`."""
 
     def reduce_rows(self, *lane_sums: Fragment) -> list[Fragment]:
         """Complete each lane's partial sums to sums over the whole row, in a fixed order."""
+
+
+class Tile(Rows, Protocol):
+    """The part of the product that one warp finishes."""
+
+    scan: Any
+    """What `Fusion.start_scan` returned for these rows."""
+
+    def accumulator(self, chunk: int, part: int = 0) -> Fragment:
+        """`x @ weight.T` in fp32. A paired fusion's second product is `part=1`."""
+
+    def row_indices(self) -> Fragment:
+        """Row values with the index of each row. On the last tile they may exceed M."""
 
 
 @dataclass(frozen=True)

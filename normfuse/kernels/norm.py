@@ -7,7 +7,7 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32
 
 from normfuse.kernels.fragment import Fragment, first_in_lane, pinned
-from normfuse.kernels.fusion import Tile
+from normfuse.kernels.fusion import Rows
 from normfuse.kernels.reduce import lane_sums, quad_broadcast, quad_reduce
 
 
@@ -21,14 +21,14 @@ class Normalized(NamedTuple):
     mean: Fragment | None
 
 
-def rms_normalize(tile: Tile, z: Sequence[Fragment], eps: Float32) -> Normalized:
+def rms_normalize(tile: Rows, z: Sequence[Fragment], eps: Float32) -> Normalized:
     """`z / sqrt(mean(z²) + eps)`. Columns past the row's end must be zero."""
     (squares,) = tile.reduce_rows(lane_sums([chunk * chunk for chunk in z]))
     rstd = inverse_root(squares * (1 / tile.width), eps)
     return Normalized((chunk * rstd for chunk in z), rstd, None)
 
 
-def layer_normalize(tile: Tile, z: Sequence[Fragment], eps: Float32) -> Normalized:
+def layer_normalize(tile: Rows, z: Sequence[Fragment], eps: Float32) -> Normalized:
     """`(z - mean(z)) / sqrt(var(z) + eps)`, from one pass and one exchange."""
     # Measured from one of its own elements, a row has no large mean to cancel against, and a
     # constant row is exactly zero.

@@ -16,7 +16,7 @@ _FLOAT_DTYPES = (*_AUTOCAST_DTYPES, torch.float64)
 
 
 class Inputs:
-    """Checks an op's tensors against its first one, `x`, and knows the dtype to compute in."""
+    """Checks an op's tensors against its first one, and knows the dtype to compute in."""
 
     def __init__(self, x: Tensor, name: str = "x") -> None:
         _check_is_tensor(name, x)
@@ -32,7 +32,7 @@ class Inputs:
         self.dtype = torch.get_autocast_dtype(kind) if self.autocast else x.dtype
 
     def weight(self, name: str, weight: Tensor, depth: int) -> None:
-        self._check(name, weight, may_be_fp32=False)
+        self.check(name, weight, may_be_fp32=False)
         if weight.dim() != 2 or weight.shape[1] != depth:
             raise ValueError(
                 f"{name} has shape {list(weight.shape)}; it must be [out_features, {depth}]"
@@ -43,7 +43,7 @@ class Inputs:
     ) -> None:
         if tensor is None:
             return
-        self._check(name, tensor, may_be_fp32)
+        self.check(name, tensor, may_be_fp32)
         if tensor.shape != shape:
             raise ValueError(f"{name} has shape {list(tensor.shape)}; it must be {list(shape)}")
 
@@ -65,7 +65,7 @@ class Inputs:
         """One of the linear layer's tensors, or `None`, as autocast would pass it on."""
         return tensor.to(self.dtype) if self.autocast and tensor is not None else tensor
 
-    def _check(self, name: str, tensor: Tensor, may_be_fp32: bool) -> None:
+    def check(self, name: str, tensor: Tensor, may_be_fp32: bool) -> None:
         _check_is_tensor(name, tensor)
         if tensor.device != self._device:
             raise ValueError(

@@ -81,7 +81,7 @@ def _check(
     return inputs
 
 
-def _explain(call: Any) -> Explanation:
+def _explain(call: Any) -> Explanation[GemmConfig]:
     producer = Producer(call.x, call.weight, call.bias, call.residual)
     norm = Norm(call.norm, call.norm_weight, call.norm_bias, call.eps)
     inputs = _check(producer, norm, call.post_residual, call.return_prenorm, call.config)

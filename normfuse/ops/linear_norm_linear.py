@@ -113,7 +113,9 @@ def _check(
     return inputs, check_projection(inputs, weight, bias, activation, width, "2")
 
 
-def _plan(chain: _Chain, dtype: torch.dtype, config: GemmConfig | None) -> tuple[Explanation, bool]:
+def _plan(
+    chain: _Chain, dtype: torch.dtype, config: GemmConfig | None
+) -> tuple[Explanation[GemmConfig], bool]:
     """The plan for the GEMM that takes the norm, and whether that is the second."""
     producer, norm, projection = chain[:3]
     device, first = producer.x.device, producer.problem(dtype, chain.wanted(dtype))
@@ -136,7 +138,7 @@ def _plan(chain: _Chain, dtype: torch.dtype, config: GemmConfig | None) -> tuple
     return plan, False
 
 
-def _explain(call: Any) -> Explanation:
+def _explain(call: Any) -> Explanation[GemmConfig]:
     producer = Producer(call.x, call.weight1, call.bias1, call.residual)
     norm = Norm(call.norm, call.norm_weight, call.norm_bias, call.eps)
     flags = call.return_prenorm, call.return_normed

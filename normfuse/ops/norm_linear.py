@@ -119,7 +119,7 @@ def _plan(
     keep_normed: bool,
     training: bool,
     config: GemmConfig | None,
-) -> Explanation:
+) -> Explanation[GemmConfig]:
     rows = math.prod(x.shape[:-1])
     problem = projection.problem(rows, training, norm.kind, needs_fold(norm, dtype))
     plan = routes.plan(x.device, dtype, problem, config)
@@ -135,7 +135,7 @@ def _plan(
     return plan
 
 
-def _explain(call: Any) -> Explanation:
+def _explain(call: Any) -> Explanation[GemmConfig]:
     norm = Norm(call.norm, call.norm_weight, call.norm_bias, call.eps)
     flags = call.return_prenorm, call.return_normed
     inputs, projection = _check(

@@ -76,13 +76,13 @@ def _check(x: Tensor, normalized_shape: Any, norm: Norm) -> tuple[checks.Inputs,
     return inputs, shape
 
 
-def _plan(device: torch.device, dtype: torch.dtype, width: int) -> Explanation:
+def _plan(device: torch.device, dtype: torch.dtype, width: int) -> Explanation[Any]:
     if reason := routes.reason_for_torch(device, dtype, width):
         return Explanation("torch", reason)
     return Explanation("split", "a standalone norm has a kernel of its own")
 
 
-def _explain(call: Any) -> Explanation:
+def _explain(call: Any) -> Explanation[Any]:
     is_rms = not hasattr(call, "bias")
     eps = _default_eps(call.x) if is_rms and call.eps is None else call.eps
     norm = Norm("", call.weight, None if is_rms else call.bias, eps)

@@ -18,11 +18,11 @@ from normfuse.heuristics import Explanation, choose, estimate, pin
 from normfuse.kernels.rowwise.spec import MAX_WIDTH
 from normfuse.ops import registration
 
-_explainers: dict[Callable[..., Any], Callable[..., Explanation]] = {}
+_explainers: dict[Callable[..., Any], Callable[..., Explanation[Any]]] = {}
 _warned: set[str] = set()
 
 
-def explain(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
+def explain(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation[Any]:
     """The route that `op(*args, **kwargs)` would take, the reason, and the kernel configuration.
 
     Checks the arguments as the op does. Compiles nothing and launches nothing.
@@ -37,7 +37,7 @@ def explain(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     return _explainers[op](SimpleNamespace(**call.arguments, training=training))
 
 
-def register_explainer(op: Callable[..., Any], explainer: Callable[..., Explanation]) -> None:
+def register_explainer(op: Callable[..., Any], explainer: Callable[..., Explanation[Any]]) -> None:
     """`explainer` gets the call's arguments as attributes, and `training` beside them."""
     _explainers[op] = explainer
 
@@ -59,7 +59,7 @@ def reason_for_torch(device: torch.device, dtype: torch.dtype, norm_width: int) 
 @functools.lru_cache(maxsize=4096)
 def plan(
     device: torch.device, dtype: torch.dtype, problem: Problem, config: GemmConfig | None
-) -> Explanation:
+) -> Explanation[GemmConfig]:
     norm_width = problem.widths[0] if problem.reduces_rows else problem.depth if problem.scan else 0
     if reason := reason_for_torch(device, dtype, norm_width):
         if config is not None:
@@ -75,7 +75,7 @@ def is_faster(device: torch.device, these: tuple[Problem, ...], those: tuple[Pro
     return sum(estimate(p, gpu) for p in these) < sum(estimate(p, gpu) for p in those)
 
 
-def announce(device: torch.device, plan: Explanation) -> None:
+def announce(device: torch.device, plan: Explanation[Any]) -> None:
     """A GPU user came for speed, so does not get PyTorch in silence."""
     if plan.route != "torch" or device.type != "cuda":
         return

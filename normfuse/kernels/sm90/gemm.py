@@ -20,6 +20,7 @@ from normfuse.config import TILE_K
 from normfuse.kernels.barrier import Barriers
 from normfuse.kernels.control import only_if, runtime_range
 from normfuse.kernels.fragment import ROWS
+from normfuse.kernels.sm90 import roles
 from normfuse.kernels.sm90.epilogue import Epilogue, EpilogueMemory
 from normfuse.kernels.sm90.mainloop import MainLoop
 from normfuse.kernels.sm90.spec import CONSUMER_WARPS, GemmSpec, Operand
@@ -27,9 +28,7 @@ from normfuse.kernels.sm90.stages import Stages
 from normfuse.kernels.sm90.tma import describe, describe_vector
 from normfuse.kernels.sm90.walk import TileWalk
 
-_THREADS = 3 * 128
 _PRODUCER_REGISTERS = 24
-_CONSUMER_REGISTERS = 240
 
 
 class Gemm:
@@ -62,12 +61,9 @@ class Gemm:
         rows = xs[0].shape[0]
         clusters = cutlass.min(spec.schedule.blocks(rows), max_clusters)
         self.normfuse_gemm(x_tmas, weight_tmas, described, mailboxes, rows).launch(
-            grid=(clusters * config.cluster_size, 1, 1),
-            block=(_THREADS, 1, 1),
-            cluster=(config.cluster_size, 1, 1) if config.cluster_size > 1 else None,
             cooperative=spec.exchange == "grid",
-            min_blocks_per_mp=1,  # Without it, setmaxnreg silently drops out.
             stream=stream,
+            **roles.launch_options(clusters * config.cluster_size, config.cluster_size),
         )
 
     def _describe_operand(self, operand: Operand | None, value: Any) -> Any:
@@ -89,24 +85,18 @@ class Gemm:
         stages.allocate_small_parts(smem)
         tensor_cores = Barriers(smem, "tensor cores", 2, spec.watchdog)
         tensor_cores.initialize(lambda _: 4)
-        cute.arch.mbarrier_init_fence()
-        self._synchronize()
 
         def producer() -> None:
-            self._set_registers(cute.arch.setmaxregister_decrease, _PRODUCER_REGISTERS)
             with only_if(warp == CONSUMER_WARPS):
                 index = spec.depth_vector_index
                 stages.produce(xs, weights, None if index is None else arguments[0][index])
 
         def consumer() -> None:
-            self._set_registers(cute.arch.setmaxregister_increase, _CONSUMER_REGISTERS)
             main_loop = MainLoop(spec, stages, warp // 4)
             epilogue = Epilogue(spec, memory, walk, arguments, warp)
             self._consume(walk, main_loop, epilogue, tensor_cores, warp // 4)
 
-        cutlass.if_generate(warp >= CONSUMER_WARPS, producer, consumer)
-        if spec.config.cluster_size > 1:
-            self._synchronize()  # Peers may still be writing to this CTA's barriers.
+        roles.run(producer, consumer, _PRODUCER_REGISTERS, spec.config.cluster_size, spec.watchdog)
 
     def _consume(
         self,
@@ -129,17 +119,6 @@ class Gemm:
                 tensor_cores.wait(group, ((turn - 1) >> 1) & 1)
             epilogue.finish(main_loop.run(turn, hand_over))
         epilogue.close()
-
-    def _synchronize(self) -> None:
-        if self.spec.config.cluster_size > 1:
-            cute.arch.cluster_arrive_relaxed()
-            cute.arch.cluster_wait()
-        else:
-            cute.arch.sync_threads()
-
-    def _set_registers(self, change: Any, count: int) -> None:
-        if not self.spec.watchdog:  # Its printf is a function call, which needs the usual limit.
-            change(count)
 
 
 def _load(audience: int) -> Any:

@@ -38,7 +38,24 @@ def _slot_copy(slots: cute.Tensor, matrix_operation: Any) -> cute.TiledCopy:
     return make_warp_copy(atom, cute.size(slots, mode=[1]))
 
 
-def _share_with_tma() -> None:
+def read_slot(slots: cute.Tensor, slot: Int32) -> Fragment:
+    """One of the `(16, width)` tiles in shared memory, in its own dtype."""
+    copy = _slot_copy(slots, warp.LdMatrix8x8x16bOp)
+    source = copy.get_slice(cute.arch.lane_idx()).partition_S(slots)[None, None, None, slot]
+    registers = cute.make_rmem_tensor(source.shape, slots.element_type)
+    cute.copy(copy, source, registers)
+    return registers.load().reshape(_fragment_shape(cute.size(slots, mode=[1])))
+
+
+def write_slot(slots: cute.Tensor, slot: Int32, values: Fragment) -> None:
+    copy = _slot_copy(slots, warp.StMatrix8x8x16bOp)
+    target = copy.get_slice(cute.arch.lane_idx()).partition_D(slots)[None, None, None, slot]
+    registers = cute.make_rmem_tensor(target.shape, slots.element_type)
+    registers.store(values.to(slots.element_type).reshape(registers.shape))
+    cute.copy(copy, registers, target)
+
+
+def share_with_tma() -> None:
     """Order the warp's shared-memory accesses before the TMA copy that one lane issues next."""
     cute.arch.fence_view_async_shared()
     cute.arch.sync_warp()
@@ -68,7 +85,7 @@ class InputRing:
     def _refill(self) -> None:
         free = range(self._requested, min(self._taken + self._depth, len(self._positions)))
         if free:
-            _share_with_tma()
+            share_with_tma()
             for index in free:
                 self._request(index)
             self._requested = free.stop
@@ -88,14 +105,10 @@ class InputRing:
         self._loaded.wait(self._first_slot + bit, (self._phases.value >> bit) & 1)
         self._phases.value ^= 1 << bit
 
-        copy = _slot_copy(self._slots, warp.LdMatrix8x8x16bOp)
-        slot = self._slots[None, None, self._first_slot + bit]
-        source = copy.get_slice(cute.arch.lane_idx()).partition_S(slot)
-        registers = cute.make_rmem_tensor(source.shape, slot.element_type)
-        cute.copy(copy, source, registers)
+        values = read_slot(self._slots, self._first_slot + bit)
         if self._taken % self._batch == 0:
             self._refill()
-        return widen(registers.load().reshape(_fragment_shape(cute.size(slot, mode=[1]))))
+        return widen(values)
 
 
 class OutputRing:
@@ -119,14 +132,11 @@ class StagedOutput:
         self.dtype = slots.element_type
 
     def store(self, position: Coordinate, values: Fragment) -> None:
-        copy = _slot_copy(self._slots, warp.StMatrix8x8x16bOp)
-        targets = copy.get_slice(cute.arch.lane_idx()).partition_D(self._slots)
-        registers = cute.make_rmem_tensor(targets[None, None, None, 0].shape, targets.element_type)
-        registers.store(values.to(targets.element_type).reshape(registers.shape))
+        rounded = values.to(self.dtype)
         end_basic_block()
         slot = self._ring.acquire()
-        cute.copy(copy, registers, targets[None, None, None, slot])
-        _share_with_tma()
+        write_slot(self._slots, slot, rounded)
+        share_with_tma()
         self._copy.store(slot, position)
 
 

@@ -14,7 +14,7 @@ from normfuse.kernels.sm90.schedule import Schedule
 CONSUMER_WARPS = 8
 SHARED_MEMORY_BYTES = 227 * 1024
 
-_BARRIER_BYTES = 1024
+_PADDING_BYTES = 256
 _MAX_STAGES = 12
 _LONG_LIVED_REGISTERS = 176  # Of a consumer's 240. An epilogue needs the rest as it goes.
 _REGISTERS_PER_INPUT = 16
@@ -201,7 +201,9 @@ class GemmSpec:
             vectors += 2 * TILE_K * (buffers.stages + 1)
         inbox_rows = 2 * CONSUMER_WARPS * 16 * config.cluster_n if self.exchange == "cluster" else 0
         inbox = inbox_rows * self.fusion.exchanged_values * 4
-        return main_loop + staging + vectors + inbox + _BARRIER_BYTES
+        per_warp = 2 + buffers.input_slots * len(self.staged_inputs)
+        barriers = 8 * (2 * buffers.stages + 2 + CONSUMER_WARPS * per_warp)
+        return main_loop + staging + vectors + inbox + barriers + _PADDING_BYTES
 
     def _fits(self, buffers: Buffers) -> bool:
         return self.shared_bytes(buffers) <= SHARED_MEMORY_BYTES
@@ -225,7 +227,7 @@ class GemmSpec:
     def _grown(self, buffers: Buffers) -> Buffers:
         """Spend the shared memory that is left, in order of measured benefit."""
         for field, goal in (
-            ("stages", 3),
+            ("stages", 3 if self.config.pingpong else 4),
             ("output_slots", 2),
             ("input_slots", 2),
             ("stages", 4),

@@ -1,0 +1,44 @@
+"""One warp's 16 rows across the columns of one CTA, in a row that other CTAs share."""
+
+from collections.abc import Iterator
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Float32, Int32
+
+from normfuse.kernels.fragment import Fragment, columns_below
+from normfuse.kernels.reduce import ClusterExchange, GridExchange, quad_reduce
+
+Exchange = ClusterExchange | GridExchange | None
+
+
+class RowTile:
+    """The part of `fusion.Tile` that a norm needs."""
+
+    def __init__(
+        self, width: int, tile_width: int, chunk_width: int, column: Int32, exchange: Exchange
+    ) -> None:
+        """Tile number `column` of a row that is `width` wide."""
+        self.width, self.chunks = width, range(tile_width // chunk_width)
+        self._chunk_width, self._exchange = chunk_width, exchange
+        self._counts = [min(tile_width, width - left) for left in range(0, width, tile_width)]
+        self.columns: Int32 | int = self._counts[0]
+        if self._counts[-1] != self._counts[0]:
+            self.columns = cutlass.min(width - column * tile_width, tile_width)
+
+    def masked(self, chunk: int, values: Fragment) -> Fragment:
+        left = chunk * self._chunk_width
+        if left + self._chunk_width <= self._counts[-1]:
+            return values
+        return cute.where(columns_below(self.columns - left, self._chunk_width), values, Float32(0))
+
+    def gather_rows(self, *values: Fragment) -> Iterator[tuple[int, list[Fragment]]]:
+        parts = self._exchange.gather(values) if self._exchange else iter([list(values)])
+        return zip(self._counts, parts, strict=True)
+
+    def reduce_rows(self, *lane_sums: Fragment) -> list[Fragment]:
+        parts = self.gather_rows(*(quad_reduce(partial) for partial in lane_sums))
+        _, totals = next(parts)
+        for _, part in parts:
+            totals = [total + value for total, value in zip(totals, part, strict=True)]
+        return totals

@@ -1,0 +1,1 @@
+"""GDPA and FlashNormAttention on Hopper."""

@@ -1,0 +1,68 @@
+"""Everything that is compiled into an attention kernel, and what follows from it. Needs no DSL."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from normfuse.config import MAX_CLUSTER_SIZE
+
+HEAD_SIZES = (32, 64, 128)
+QUERY_TILE = 64
+"""One warpgroup's rows. A work *item* is two such tiles, which see the same keys."""
+KEY_TILE = 128
+CTA_WIDTH = 128
+"""The most columns that a CTA's heads may fill."""
+MAX_NORMED_WIDTH = CTA_WIDTH * MAX_CLUSTER_SIZE
+PLAN_COLUMNS = 8
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    dtype: str
+    head_size: int
+    activations: tuple[str, ...]
+    """One for each query head."""
+    kv_heads: int
+    cta_heads: int
+    offset_dtypes: tuple[str | None, str | None]
+    """Of the queries' and the keys' offsets, or `None` where they are dense."""
+    norm_dtypes: tuple[str | None, str | None, str | None] | None = None
+    """Of `ln_weight`, `ln_bias` and `rms_weight`. Without the tuple there are no norms."""
+    watchdog: bool = False
+
+    def __str__(self) -> str:
+        name = "gdpa" if self.norm_dtypes is None else "flash_norm_attention"
+        activations = "/".join(dict.fromkeys(self.activations))
+        return f"{name}, {self.dtype}, {self.heads} heads of {self.head_size}, {activations}"
+
+    def entry_point(self) -> tuple[Any, tuple[Any, ...]]:
+        """The function to compile, and stand-ins for its arguments."""
+        from normfuse.kernels.sm90.attention.forward import Attention
+        from normfuse.kernels.sm90.attention.signature import fake_arguments
+
+        return Attention(self), fake_arguments(self)
+
+    @property
+    def heads(self) -> int:
+        return len(self.activations)
+
+    @property
+    def team_size(self) -> int:
+        """How many CTAs it takes to cover the heads. They walk the same work items."""
+        return -(-self.heads // self.cta_heads)
+
+    @property
+    def cluster_size(self) -> int:
+        return 1 if self.norm_dtypes is None else self.team_size
+
+    @property
+    def chunk_width(self) -> int:
+        return min(self.head_size, 64)
+
+    @property
+    def chunks(self) -> int:
+        return self.cta_heads * self.head_size // self.chunk_width
+
+    @property
+    def query_slots(self) -> int:
+        """For each warpgroup. The norms' exchange takes the room of the third."""
+        return 3 if self.norm_dtypes is None else 2
