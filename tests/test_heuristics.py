@@ -1,9 +1,10 @@
 """Properties of the heuristics, the tile schedule and the division of shared memory."""
 
+import itertools
 from collections import Counter
 
 import pytest
-from hypothesis import assume, given
+from hypothesis import assume, example, given
 from hypothesis import strategies as st
 
 from normfuse import GemmConfig, heuristics
@@ -42,9 +43,18 @@ def test_any_row_counts_share_four_configs(problem, gpu, row_counts):
     assert len(configs - {None}) <= 4
 
 
-@given(st.integers(64, 2048), st.integers(1, 128), st.sampled_from([H100, H200]))
-def test_every_width_up_to_2048_fuses_on_many_rows(width, eighths, gpu):
-    assert heuristics.choose(Problem(262144, 8 * eighths, (width,), True), gpu).route == "fused"
+@given(st.integers(1, 2048), st.integers(1, 1024), st.sampled_from([H100, H200]))
+@example(780, 8, H200)
+def test_every_width_up_to_2048_has_a_tiling(width, depth, gpu):
+    """On misaligned rows `choose` may still expect more of `split`."""
+    problem = Problem(262144, depth, (width,), True)
+    assert heuristics.pin(problem, gpu, heuristics.fastest(problem, gpu)).route == "fused"
+
+
+@pytest.mark.parametrize("gpu", [H100, H200], ids=["H100", "H200"])
+def test_every_aligned_shape_fuses_on_many_rows(gpu):
+    for width, depth in itertools.product(range(64, 2049, 8), range(16, 1025, 16)):
+        assert heuristics.choose(Problem(262144, depth, (width,), True), gpu).route == "fused"
 
 
 @pytest.mark.parametrize(

@@ -126,7 +126,7 @@ def test_ragged_backward_at_each_cluster_size(config, width, monkeypatch):
     rows = 3 * 132 * 128 // -(-width // 128) + 5
     arguments = inputs("cuda", rows, (72, width, (200, 72)), extras=EVERYTHING) | FLAGS[3]
     backward = "NormBackward" if config else "norm_backward"
-    check(linear_norm_linear, arguments | {"norm": "layer"}, backward=backward)
+    check(linear_norm_linear, arguments | {"norm": "layer"}, config=config, backward=backward)
 
 
 @pytest.mark.parametrize("losses", [[0], [1], [2], [3], [0, 3]], ids=str)
