@@ -75,12 +75,13 @@ def launches(monkeypatch):
         name = type(fusion).__name__ if getattr(fusion, "norm", None) else "GEMM"
         return harness.Launch(name, config, (fusion, *rest))
 
+    def describe_attention(*choices):
+        name = "attention" if choices[-1] is None else "attention_backward"
+        return harness.Launch(name, normfuse.AttentionConfig(choices[4]), choices)
+
     harness.launches.clear()
     monkeypatch.setattr(normfuse.ops.replay, "_replays", {})
     spy(normfuse.ops.gemm, describe_gemm)
     spy(normfuse.ops.rowwise, lambda name, *rest: harness.Launch(name, None, rest))
-    spy(
-        normfuse.ops.attention_launch,
-        lambda *choices: harness.Launch("attention", normfuse.AttentionConfig(choices[4]), choices),
-    )
+    spy(normfuse.ops.attention_launch, describe_attention)
     return harness.launches

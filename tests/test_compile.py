@@ -13,7 +13,7 @@ from normfuse.cost import Problem
 from normfuse.hardware import H100
 from normfuse.kernels.rowwise.spec import RowwiseSpec
 from normfuse.kernels.sm90 import yields
-from normfuse.kernels.sm90.attention.spec import AttentionSpec
+from normfuse.kernels.sm90.attention.spec import AttentionSpec, BackwardSpec
 from tests.specs import backward_spec, linear_norm_spec, norm_linear_spec
 
 EPILOGUE_BYTES = {"affine": (0, 2), "residual": (2, 4), "fp32": (8, 6)}
@@ -103,6 +103,29 @@ def test_attention_does_not_spill(activations, heads, head_size, norm_dtypes):
     per_head = tuple(itertools.islice(itertools.cycle(activations), heads))
     offsets = "int32", "int64"
     spec = AttentionSpec("bfloat16", head_size, per_head, 1, 128 // head_size, offsets, norm_dtypes)
+    assert jit.compile_object(spec, forbid_spills=True)
+
+
+@pytest.mark.parametrize(
+    ("sweep", "heads", "head_size", "activations", "has_norms"),
+    [
+        ("short", 4, 128, ["gelu_tanh"], False),
+        ("short", 4, 128, ["gelu_tanh"], True),
+        ("short", 8, 128, ["gelu"], True),
+        ("short", 4, 128, ["softmax"], False),
+        ("queries", 7, 64, ["silu", "relu2"], True),
+        ("queries", 6, 32, ["gelu"], True),
+        ("keys", 4, 128, ["gelu"], False),
+        ("keys", 6, 32, ["softmax"], True),
+    ],
+    ids=str,
+)
+def test_attention_backward_does_not_spill(sweep, heads, head_size, activations, has_norms):
+    per_head = tuple(itertools.islice(itertools.cycle(activations), heads))
+    norms = ("float32",) * 3 if has_norms else None
+    choices = head_size, per_head, heads, 128 // head_size, ("int32", None), norms, has_norms
+    wanted = (has_norms and sweep != "keys",) * 3
+    spec = BackwardSpec(AttentionSpec("bfloat16", *choices), sweep, wanted)
     assert jit.compile_object(spec, forbid_spills=True)
 
 

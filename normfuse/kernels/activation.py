@@ -1,10 +1,11 @@
-"""Pointwise activations on fp32 fragments. Each passes a NaN through.
+"""Pointwise activations on fp32 fragments, and their slopes. Each passes a NaN through.
 
-The special-function unit is an eighth as fast as the FMA unit, so each uses it once at most.
+The special-function unit is an eighth as fast as the FMA unit, so each uses it sparingly.
 """
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import cutlass.cute as cute
 from cutlass import Float32
@@ -12,6 +13,7 @@ from cutlass import Float32
 from normfuse.kernels.fragment import Fragment
 
 _GELU_TANH_SCALE = math.sqrt(2 / math.pi)
+_GELU_TANH_CUBIC = 0.044715 * _GELU_TANH_SCALE
 # A least-squares fit of log2(erfc(t / sqrt(2)) / 2) on [0, 6], highest power first. The tail that
 # it gives is within 0.2% there and within 1.1e-4 everywhere; past 6 it keeps falling.
 _LOG2_TAIL = -0.0002481193, 0.005109936, -0.04587235, -0.4671543, -1.147738, -1.00031
@@ -40,7 +42,7 @@ def gelu(x: Fragment) -> Fragment:
 
 def gelu_tanh(x: Fragment) -> Fragment:
     half = x * 0.5
-    return half * _tanh(x * (x * x * (0.044715 * _GELU_TANH_SCALE) + _GELU_TANH_SCALE)) + half
+    return half * _tanh(x * (x * x * _GELU_TANH_CUBIC + _GELU_TANH_SCALE)) + half
 
 
 def silu(x: Fragment) -> Fragment:
@@ -62,3 +64,43 @@ ACTIVATIONS: dict[str, Callable[[Fragment], Fragment]] = {
     "silu": silu,
     "hardswish": hardswish,
 }
+
+
+def _gelu_with_slope(x: Fragment) -> tuple[Fragment, Fragment]:
+    tail = _normal_tail(cute.math.absf(x))
+    below = cute.where(x < 0.0, tail, 1.0 - tail)
+    exponent = x * x * (-0.5 * math.log2(math.e)) - 0.5 * math.log2(2 * math.pi)
+    return x * below, x * cute.math.exp2(exponent, fastmath=True) + below
+
+
+def _gated_with_slope(x: Fragment, gate: Fragment, rate: Any) -> tuple[Fragment, Fragment]:
+    """For `x * gate`, where `gate` is a sigmoid whose argument has the slope `rate`."""
+    value = x * gate
+    return value, (value - value * gate) * rate + gate
+
+
+def _gelu_tanh_with_slope(x: Fragment) -> tuple[Fragment, Fragment]:
+    square = x * x
+    gate = _tanh(x * (square * _GELU_TANH_CUBIC + _GELU_TANH_SCALE)) * 0.5 + 0.5
+    return _gated_with_slope(x, gate, square * (6 * _GELU_TANH_CUBIC) + 2 * _GELU_TANH_SCALE)
+
+
+def _step(x: Fragment, low: float) -> Fragment:
+    return cute.where(x > 0.0, Float32(1), cute.full_like(x, low))
+
+
+def _hardswish_slope(x: Fragment) -> Fragment:
+    return cute.where(x >= 3.0, Float32(1), cute.where(x <= -3.0, Float32(0), x * (1 / 3) + 0.5))
+
+
+WITH_SLOPE: dict[str, Callable[[Fragment], tuple[Fragment, Fragment]]] = {
+    "identity": lambda x: (x, cute.full_like(x, 1.0)),
+    "gelu": _gelu_with_slope,
+    "gelu_tanh": _gelu_tanh_with_slope,
+    "relu": lambda x: (relu(x), _step(x, 0.0)),
+    "relu2": lambda x: (relu(x) * relu(x), relu(x) * 2.0),
+    "leaky_relu": lambda x: (ACTIVATIONS["leaky_relu"](x), _step(x, 0.01)),
+    "silu": lambda x: _gated_with_slope(x, _tanh(x * 0.5) * 0.5 + 0.5, 1.0),
+    "hardswish": lambda x: (hardswish(x), _hardswish_slope(x)),
+}
+"""Each gives the value and the derivative. At a kink that is PyTorch's choice."""

@@ -49,6 +49,19 @@ def end_basic_block() -> None:
     )
 
 
+def opaque(value: Int32 | int) -> Int32:
+    """`value`, hidden from the optimisers, so that what depends on it is computed where it is used.
+
+    They would lift such addresses out of the enclosing loops, into registers that are not free.
+    """
+    return cute.arch.inline_ptx(
+        "{ .reg .pred p; setp.gt.u32 p, {$r0}, 1; mov.b32 {$w0}, {$r1};"
+        " AGAIN: @p nanosleep.u32 0; @p add.s32 {$w0}, {$w0}, 1; @p bra.uni AGAIN; }",
+        write_only_types=[Int32],
+        read_only_args=[cute.arch.grid_dim()[1], Int32(value)],
+    )
+
+
 class Variable:
     """Registers that keep a scalar or a fragment across run-time branches and loops."""
 

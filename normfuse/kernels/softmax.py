@@ -11,6 +11,7 @@ from normfuse.kernels.reduce import lane_sums, quad_reduce
 
 # Finite, so that a row with no keys subtracts it from -inf and gets no NaN.
 _LOWEST = -3e38
+_LOG2_E = math.log2(math.e)
 
 
 class OnlineSoftmax:
@@ -19,7 +20,7 @@ class OnlineSoftmax:
 
     def weights(self, scores: Fragment, scale: Float32, keys: Int32) -> tuple[Fragment, Fragment]:
         """The tile's weights, not yet normalised, and the factor that corrects earlier ones."""
-        width, scaled = 8 * scores.shape[2], Variable(scores * (scale * math.log2(math.e)))
+        width, scaled = 8 * scores.shape[2], Variable(scores * (scale * _LOG2_E))
         with only_if(keys < width):
             scaled.value = cute.where(columns_below(keys, width), scaled.value, Float32(-math.inf))
         scores = scaled.value
@@ -39,3 +40,16 @@ class OnlineSoftmax:
         total = quad_reduce(self._total.value)
         inverse = row_values(cute.arch.rcp_approx(total[0]), cute.arch.rcp_approx(total[1]))
         return cute.where(total == 0.0, Float32(0), inverse)
+
+    def log_total(self) -> Fragment:
+        """The base-2 logarithm of the sum of exponentials, for `final_weights`."""
+        return self._peak.value + cute.math.log2(quad_reduce(self._total.value), fastmath=True)
+
+
+def final_weights(scores: Fragment, scale: Float32, log_total: Fragment, keys: Int32) -> Fragment:
+    """A tile's normalised weights again. Those past the first `keys` columns are zero."""
+    width = 8 * scores.shape[2]
+    weights = Variable(cute.math.exp2(scores * (scale * _LOG2_E) - log_total, fastmath=True))
+    with only_if(keys < width):
+        weights.value = cute.where(columns_below(keys, width), weights.value, Float32(0))
+    return weights.value

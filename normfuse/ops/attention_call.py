@@ -1,7 +1,9 @@
 """The arguments that the attention ops share: their checks, and the route that they take."""
 
 import functools
+import itertools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -46,6 +48,10 @@ class Call(NamedTuple):
     @property
     def batch(self) -> int:
         return self.q.shape[0] if self.q_offsets is None else self.q_offsets.shape[0] - 1
+
+    def parameters(self, wanted: Sequence[bool]) -> list[Tensor]:
+        """Those of the norms' three that are present and `wanted`."""
+        return [p for p in itertools.compress(self[3:6], wanted) if p is not None]
 
     def norms(self, eps: float) -> tuple[Norm, Norm]:
         return Norm("layer", self.ln_weight, self.ln_bias, eps), Norm(

@@ -96,7 +96,8 @@ class Gemm:
             epilogue = Epilogue(spec, memory, walk, arguments, warp)
             self._consume(walk, main_loop, epilogue, tensor_cores, warp // 4)
 
-        roles.run(producer, consumer, _PRODUCER_REGISTERS, spec.config.cluster_size, spec.watchdog)
+        cast = roles.two_consumers(consumer, producer, _PRODUCER_REGISTERS)
+        roles.run(cast, spec.config.cluster_size, spec.watchdog)
 
     def _consume(
         self,

@@ -1,54 +1,67 @@
-"""The frame of a warp-specialised kernel: two consumer warpgroups, then one that produces."""
+"""The frame of a warp-specialised kernel: each warpgroup takes a role, with its own registers."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
 from cutlass import Int32
 
-from normfuse.kernels.sm90.spec import CONSUMER_WARPS
-
-_THREADS = 3 * 128
 _REGISTERS_OF_THREE_THREADS = 504
 
 
-def launch_options(blocks: Int32, cluster_size: int) -> dict[str, Any]:
+class Role(NamedTuple):
+    body: Callable[[], None]
+    warpgroups: int
+    registers: int
+    """For each thread. Over all the warpgroups they may add up to what the launch gave."""
+
+
+def two_consumers(
+    consumer: Callable[[], None], producer: Callable[[], None], producer_registers: int
+) -> tuple[Role, Role]:
+    consumer_registers = (_REGISTERS_OF_THREE_THREADS - producer_registers) // 2
+    return Role(consumer, 2, consumer_registers), Role(producer, 1, producer_registers)
+
+
+def launch_options(blocks: Int32, cluster_size: int, warpgroups: int = 3) -> dict[str, Any]:
     return {
         "grid": (blocks, 1, 1),
-        "block": (_THREADS, 1, 1),
+        "block": (128 * warpgroups, 1, 1),
         "cluster": (cluster_size, 1, 1) if cluster_size > 1 else None,
         "min_blocks_per_mp": 1,  # Without it, setmaxnreg silently drops out.
     }
 
 
-def run(
-    producer: Callable[[], None],
-    consumer: Callable[[], None],
-    producer_registers: int,
-    cluster_size: int,
-    watchdog: bool,
-) -> None:
-    """Publish the barriers that were initialised, and send each warp to its role."""
+def run(roles: Sequence[Role], cluster_size: int, watchdog: bool) -> None:
+    """Publish the barriers that were initialised, and deal the warpgroups to `roles` in order."""
+    at_launch = 512 // sum(role.warpgroups for role in roles) // 8 * 8
 
-    def role(body: Callable[[], None], set_registers: Any, count: int) -> Callable[[], None]:
-        def start() -> None:
-            if not watchdog:  # Its printf is a function call, which needs the usual limit.
-                set_registers(count)
-            body()
+    def start(role: Role) -> None:
+        if not watchdog:  # Its printf is a function call, which needs the usual limit.
+            grows = role.registers > at_launch
+            change = (
+                cute.arch.setmaxregister_increase if grows else cute.arch.setmaxregister_decrease
+            )
+            change(role.registers)
+        role.body()
 
-        return start
+    def choose(among: Sequence[Role]) -> None:
+        *earlier, last = among
+        if not earlier:
+            return start(last)
+        is_last = cute.arch.warp_idx() >= 4 * sum(role.warpgroups for role in earlier)
+        cutlass.if_generate(is_last, lambda: start(last), lambda: choose(earlier))
 
     cute.arch.mbarrier_init_fence()
     _synchronize(cluster_size)
-    consumer_registers = (_REGISTERS_OF_THREE_THREADS - producer_registers) // 2
-    cutlass.if_generate(
-        cute.arch.warp_idx() >= CONSUMER_WARPS,
-        role(producer, cute.arch.setmaxregister_decrease, producer_registers),
-        role(consumer, cute.arch.setmaxregister_increase, consumer_registers),
-    )
+    choose(roles)
     if cluster_size > 1:
         _synchronize(cluster_size)  # Peers may still be writing to this CTA's barriers.
+
+
+def synchronize_warpgroup() -> None:
+    cute.arch.barrier(barrier_id=1 + cute.arch.warp_idx() // 4, number_of_threads=128)
 
 
 def _synchronize(cluster_size: int) -> None:

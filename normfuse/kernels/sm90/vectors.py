@@ -8,7 +8,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32
 
-from normfuse.kernels.control import Variable, only_if
+from normfuse.kernels.control import only_if
 from normfuse.kernels.fragment import (
     QUAD,
     Fragment,
@@ -73,21 +73,26 @@ class StagedVector:
 class RunningColumnSums:
     """A warp's column sums over all its tiles: one register for every 32 columns."""
 
-    def __init__(self, slot: cute.Tensor, left: Int32, width: int) -> None:
-        self._slot, self._left = slot, left
-        self._totals = [Variable(Float32(0)) for _ in range(0, width, 32)]
+    def __init__(
+        self, slot: cute.Tensor, left: Int32, width: int, totals: cute.Tensor | None = None
+    ) -> None:
+        """`totals` is the thread's own shared memory, to use in place of the registers."""
+        self._slot, self._left, self._groups = slot, left, range(width // 32)
+        self._totals = cute.make_rmem_tensor(width // 32, Float32) if totals is None else totals
+        for index in self._groups:
+            self._totals[index] = Float32(0)
 
     def add(self, chunk: int, values: Fragment) -> None:
         groups = values.shape[2] // 4
         for group in range(groups):
             part = values.reshape((2, 2, 4, groups))[None, None, None, group]
-            self._totals[chunk * groups + group].value += column_sums(part)
+            self._totals[chunk * groups + group] += column_sums(part)
 
     def flush(self) -> None:
-        for index, total in enumerate(self._totals):
+        for index in self._groups:
             column = self._left + 32 * index + summed_column()
             with only_if(column < cute.size(self._slot)):
-                self._slot[column] = total.value
+                self._slot[column] = self._totals[index]
 
 
 class FetchedRows:

@@ -2,48 +2,60 @@
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import cutlass.cute as cute
 from cutlass import Float32, Int32
-from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 
 from normfuse.kernels.activation import ACTIVATIONS
 from normfuse.kernels.control import end_basic_block, only_if
 from normfuse.kernels.fragment import DTYPES, Fragment, pinned, widen
 from normfuse.kernels.sm90.attention.buffers import KeyStages
-from normfuse.kernels.sm90.attention.spec import KEY_TILE, QUERY_TILE, AttentionSpec
+from normfuse.kernels.sm90.attention.product import Product
+from normfuse.kernels.sm90.attention.spec import KEY_TILE, AttentionSpec
+from normfuse.kernels.sm90.attention.tiles import HeadRegisters, HeadTiles
 from normfuse.kernels.softmax import OnlineSoftmax
 
 
-class _RegisterGemm:
-    """Multiplies fragments in registers by tiles `(N, K, slot)` in shared memory."""
+def activation_branches(names: Sequence[str], head: Int32) -> Iterator[str]:
+    """Each distinct name, inside a branch that only its heads take."""
+    for name in dict.fromkeys(names):
+        matches = (head == index for index, other in enumerate(names) if other == name)
+        with only_if(len(set(names)) == 1 or functools.reduce(operator.or_, matches)):
+            yield name
 
-    def __init__(self, tiles: cute.Tensor, major: OperandMajorMode) -> None:
-        width, depth = cute.size(tiles, mode=[0]), cute.size(tiles, mode=[1])
-        source = warpgroup.OperandSource.RMEM
-        self._instruction = warpgroup.MmaF16BF16Op(
-            tiles.element_type, Float32, (QUERY_TILE, width, 16), source, OperandMajorMode.K, major
-        )
-        mma = cute.make_tiled_mma(self._instruction)
-        self._tCrB = mma.make_fragment_B(mma.get_slice(0).partition_B(tiles))
-        self._a_layout = cute.make_layout(mma.partition_shape_A((QUERY_TILE, depth)))
-        self._c_layout = cute.make_layout(mma.partition_shape_C((QUERY_TILE, width)))
 
-    def __call__(
-        self, result: cute.Tensor, left: cute.Tensor, slot: Int32, accumulate: bool
-    ) -> None:
-        tCrA = cute.make_tensor(left.iterator, self._a_layout)
-        tCrC = cute.make_tensor(result.iterator, self._c_layout)
-        warpgroup.fence()
-        for piece in range(cute.size(tCrA, mode=[2])):
-            atom = cute.make_mma_atom(self._instruction)
-            atom.set(warpgroup.Field.ACCUMULATE, accumulate or piece > 0)
-            cute.gemm(
-                atom, tCrC, tCrA[None, None, piece], self._tCrB[None, None, piece, slot], tCrC
-            )
-        warpgroup.commit_group()
-        warpgroup.wait_group(0)
+class HeldQueries:
+    """Queries in registers."""
+
+    operand = None
+
+    def __init__(self, spec: AttentionSpec, chunks: Sequence[Fragment]) -> None:
+        self._registers = HeadRegisters(spec, DTYPES[spec.dtype])
+        for chunk, values in enumerate(chunks):
+            self._registers.chunk(chunk).store(values.to(DTYPES[spec.dtype]))
+
+    def head(self, head: int) -> cute.Tensor:
+        return self._registers.head(head)
+
+    def read(self, chunk: int) -> Fragment:
+        return widen(self._registers.chunk(chunk).load())
+
+
+class SharedRows:
+    """One of the tiles in shared memory, as a left operand."""
+
+    def __init__(self, spec: AttentionSpec, tiles: HeadTiles, tile: Int32 | int) -> None:
+        self._spec, self._tiles, self.tile, self.operand = spec, tiles, tile, tiles.operand()
+
+    def head(self, head: int) -> Int32:
+        return self.tile * self._spec.cta_heads + head
+
+    def read(self, chunk: int) -> Fragment:
+        return widen(self._tiles.read(self.tile, chunk))
+
+    def write(self, chunk: int, values: Fragment) -> None:
+        self._tiles.write(self.tile, chunk, values)
 
 
 class TileAttention:
@@ -54,64 +66,49 @@ class TileAttention:
         spec: AttentionSpec,
         keys: KeyStages,
         first_head: Int32,
-        queries: Sequence[Fragment],
+        queries: HeldQueries | SharedRows,
         initial: Sequence[Fragment] | None = None,
     ) -> None:
         """`initial`, the queries before their rounding, makes the result include them."""
-        self._spec, self._first_head, self._dtype = spec, first_head, DTYPES[spec.dtype]
-        self._scores = _RegisterGemm(keys.sK, OperandMajorMode.K)
-        self._values = _RegisterGemm(keys.sV, OperandMajorMode.MN)
-        self._softmax = None
-        if spec.activations[0] == "softmax":
-            self._softmax = [OnlineSoftmax() for _ in range(spec.cta_heads)]
-
-        shape = 2, 2, spec.chunk_width // 8, spec.chunks
-        self._queries = cute.make_rmem_tensor(shape, self._dtype)
-        self._sums = cute.make_rmem_tensor(shape, Float32)
-        self._sums.fill(0)
+        self._spec, self._first_head, self._queries = spec, first_head, queries
+        self._scores = Product(queries.operand, keys.k.operand())
+        self._values = Product(None, keys.v.transposed())
+        self.softmax = [OnlineSoftmax() for _ in range(spec.cta_heads * spec.is_softmax)]
+        self._sums = HeadRegisters(spec, Float32)
+        self._sums.all.fill(0)
         # Softmax would rescale a head start, so there it is added at the end, from the queries.
-        self._adds_queries = initial is not None and self._softmax is not None
-        for chunk, query in enumerate(queries):
-            self._queries[None, None, None, chunk].store(query.to(self._dtype))
-            if initial is not None and self._softmax is None:
-                self._sums[None, None, None, chunk].store(initial[chunk])
-
-    def _of_head(self, registers: cute.Tensor, head: int) -> cute.Tensor:
-        layout = cute.make_layout((2, 2, self._spec.head_size // 8, self._spec.cta_heads))
-        return cute.make_tensor(registers.iterator, layout)[None, None, None, head]
+        self._adds_queries = initial is not None and spec.is_softmax
+        if initial is not None and not spec.is_softmax:
+            for chunk, values in enumerate(initial):
+                self._sums.chunk(chunk).store(values)
 
     def add_keys(self, first_slot: Int32, count: Int32, scale: Float32) -> None:
+        dtype = DTYPES[self._spec.dtype]
         for head in range(self._spec.cta_heads):
             scores = cute.make_rmem_tensor((2, 2, KEY_TILE // 8), Float32)
-            weights = cute.make_rmem_tensor(scores.shape, self._dtype)
-            sums = self._of_head(self._sums, head)
-            self._scores(scores, self._of_head(self._queries, head), first_slot + head, False)
-            if self._softmax:
-                unrounded, correction = self._softmax[head].weights(scores.load(), scale, count)
-                weights.store(pinned(unrounded.to(self._dtype)))
+            weights = cute.make_rmem_tensor(scores.shape, dtype)
+            sums = self._sums.head(head)
+            self._scores(scores, self._queries.head(head), first_slot + head, False)
+            if self.softmax:
+                unrounded, correction = self.softmax[head].weights(scores.load(), scale, count)
+                weights.store(pinned(unrounded.to(dtype)))
                 sums.store(pinned(sums.load() * correction))
                 end_basic_block()
             else:
-                self._activate(scores, scale, self._first_head + head)
-                weights.store(pinned(scores.load().to(self._dtype)))
+                # Keys past the end are zero, and so are their values: they need no mask.
+                for name in activation_branches(self._spec.activations, self._first_head + head):
+                    scores.store(ACTIVATIONS[name](scores.load() * scale))
+                weights.store(pinned(scores.load().to(dtype)))
             self._values(sums, weights, first_slot + head, True)
 
-    def _activate(self, scores: cute.Tensor, scale: Float32, head: Int32) -> None:
-        """Keys past the end are zero, and so are their values: they need no mask."""
-        names = self._spec.activations
-        for name in dict.fromkeys(names):
-            matches = (head == index for index, other in enumerate(names) if other == name)
-            with only_if(len(set(names)) == 1 or functools.reduce(operator.or_, matches)):
-                scores.store(ACTIVATIONS[name](scores.load() * scale))
-
     def result(self) -> list[Fragment]:
-        for head, softmax in enumerate(self._softmax or ()):
-            sums = self._of_head(self._sums, head)
+        for head, softmax in enumerate(self.softmax):
+            sums = self._sums.head(head)
             sums.store(sums.load() * softmax.normalizer())
         chunks = []
         for chunk in range(self._spec.chunks):
-            values = self._sums[None, None, None, chunk].load()
+            values = self._sums.chunk(chunk).load()
             if self._adds_queries:
-                values += widen(self._queries[None, None, None, chunk].load())
+                values += self._queries.read(chunk)
             chunks.append(pinned(values))
         return chunks

@@ -126,6 +126,10 @@ class Item(NamedTuple):
     frees_keys: Boolean
     """A single key tile stays in shared memory from the sequence's first item to its last."""
 
+    @property
+    def rows(self) -> tuple[Int32, Int32]:
+        return self.q_start, self.q_length
+
     def query_tile(self, group: Int32) -> tuple[Int32, Int32]:
         """The first row and the row count, maybe zero, for a warpgroup."""
         # A last item often has one tile, so the warpgroups swap halves from sequence to sequence.
@@ -137,8 +141,23 @@ class Item(NamedTuple):
         return self.k_start + top, cutlass.min(self.k_length - top, KEY_TILE)
 
 
-def items(plan: cute.Tensor, team: Int32, batch: Int32) -> Iterator[Item]:
-    """A run-time loop over the team's stretch."""
+class Stretch(NamedTuple):
+    """The items from `start` to `stop`, maybe none, that a team takes of one sequence."""
+
+    sequence: Int32
+    q_start: Int32
+    q_length: Int32
+    k_start: Int32
+    k_length: Int32
+    key_tiles: Int32
+    start: Int32
+    stop: Int32
+    is_last: Boolean
+    """The next team starts in this sequence."""
+
+
+def stretches(plan: cute.Tensor, team: Int32, batch: Int32) -> Iterator[Stretch]:
+    """A run-time loop over the team's sequences."""
 
     def read(row: Int32, *columns: int) -> list[Int32]:
         return [cute.arch.make_warp_uniform(Int32(plan[row, column])) for column in columns]
@@ -151,13 +170,30 @@ def items(plan: cute.Tensor, team: Int32, batch: Int32) -> Iterator[Item]:
         )
         count, tiles = _ceil_div(q_length, 2 * QUERY_TILE), _key_tiles(k_length)
         start = Int32(cutlass.select_(sequence == first_sequence, first_item, Int32(0)))
-        stop = Int32(cutlass.select_(sequence == last_sequence, last_item, count))
+        is_last = sequence == last_sequence
+        stop = Int32(cutlass.select_(is_last, last_item, count))
+        yield Stretch(sequence, q_start, q_length, k_start, k_length, tiles, start, stop, is_last)
+
+
+def items(plan: cute.Tensor, team: Int32, batch: Int32) -> Iterator[Item]:
+    """A run-time loop over the team's items."""
+    for stretch in stretches(plan, team, batch):
+        sequence, q_start, q_length, k_start, k_length, tiles, start, stop, _ = stretch
         for index in runtime_range(start, stop):
             top = index * (2 * QUERY_TILE)
             residency = (tiles > 1) | (index == start), (tiles > 1) | (index == stop - 1)
             yield Item(
                 sequence, q_start + top, q_length - top, k_start, k_length, tiles, *residency
             )
+
+
+def team_start(plan: cute.Tensor, team: Int32) -> tuple[Int32, Int32]:
+    """The sequence and the item. Past the last team, the sequence is the batch size."""
+    return Int32(plan[team, _TEAM_SEQUENCE]), Int32(plan[team, _TEAM_ITEM])
+
+
+def key_span(plan: cute.Tensor, sequence: Int32) -> tuple[Int32, Int32]:
+    return Int32(plan[sequence, _K_START]), Int32(plan[sequence, _K_LENGTH])
 
 
 def covered_rows(plan: cute.Tensor, batch: Int32) -> tuple[Int32, Int32]:

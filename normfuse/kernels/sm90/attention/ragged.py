@@ -13,6 +13,7 @@ from typing import Any
 import cutlass.cute as cute
 from cutlass import Int32, Int64
 
+from normfuse.kernels.control import runtime_range
 from normfuse.kernels.sm90.tma import TileCopy, describe
 
 _FAR = 1 << 30
@@ -57,3 +58,15 @@ def rows_copy(
     else:
         matrix, top = coordinates[None, None, head, start + count, _FAR], _FAR - count
     return TileCopy((atom, cute.domain_offset((0, top) if transposed else (top, 0), matrix)), slots)
+
+
+def clear_rows_outside(out: cute.Tensor, first: Int32, stop: Int32) -> None:
+    """Zero the rows of the contiguous `out` that belong to no sequence. A warp per CTA helps."""
+    vectors = out.shape[2] * out.shape[3] // 8
+    zeros = cute.make_rmem_tensor((8,), out.element_type)
+    zeros.fill(0)
+    for begin, end in ((0, first), (stop, out.shape[1])):
+        for row in runtime_range(begin + cute.arch.block_idx()[0], end, cute.arch.grid_dim()[0]):
+            for vector in runtime_range(cute.arch.lane_idx(), vectors, 32):
+                offset = cute.assume((Int64(row) * vectors + vector) * 8, 8)
+                cute.autovec_copy(zeros, cute.make_tensor(out.iterator + offset, (8,)))

@@ -1,7 +1,7 @@
 """Everything that is compiled into an attention kernel, and what follows from it. Needs no DSL."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from normfuse.config import MAX_CLUSTER_SIZE
 
@@ -13,6 +13,8 @@ CTA_WIDTH = 128
 """The most columns that a CTA's heads may fill."""
 MAX_NORMED_WIDTH = CTA_WIDTH * MAX_CLUSTER_SIZE
 PLAN_COLUMNS = 8
+ROW_WARPS = 4
+"""In a backward CTA. Each keeps its own sums for the norm parameters' gradients."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ class AttentionSpec:
     """Of the queries' and the keys' offsets, or `None` where they are dense."""
     norm_dtypes: tuple[str | None, str | None, str | None] | None = None
     """Of `ln_weight`, `ln_bias` and `rms_weight`. Without the tuple there are no norms."""
+    saves_statistics: bool = False
+    """The LayerNorm's, for backward."""
     watchdog: bool = False
 
     def __str__(self) -> str:
@@ -44,6 +48,10 @@ class AttentionSpec:
     @property
     def heads(self) -> int:
         return len(self.activations)
+
+    @property
+    def is_softmax(self) -> bool:
+        return self.activations[0] == "softmax"
 
     @property
     def team_size(self) -> int:
@@ -66,3 +74,39 @@ class AttentionSpec:
     def query_slots(self) -> int:
         """For each warpgroup. The norms' exchange takes the room of the third."""
         return 3 if self.norm_dtypes is None else 2
+
+
+@dataclass(frozen=True)
+class BackwardSpec:
+    """One launch of the backward kernel.
+
+    The `"short"` sweep does everything, for at most `KEY_TILE` keys. Where there may be more, the
+    `"queries"` sweep leaves the gradients of those sequences' keys and values to `"keys"`.
+    """
+
+    attention: AttentionSpec
+    sweep: Literal["short", "queries", "keys"]
+    parameter_gradients: tuple[bool, bool, bool] = (False, False, False)
+
+    def __str__(self) -> str:
+        return f"{self.attention}, backward, {self.sweep} sweep"
+
+    def entry_point(self) -> tuple[Any, tuple[Any, ...]]:
+        from normfuse.kernels.sm90.attention.backward import AttentionBackward
+        from normfuse.kernels.sm90.attention.signature import fake_backward_arguments
+
+        return AttentionBackward(self), fake_backward_arguments(self)
+
+    @property
+    def by_keys(self) -> bool:
+        return self.sweep == "keys"
+
+    @property
+    def cluster_size(self) -> int:
+        return 1 if self.by_keys else self.attention.cluster_size
+
+    @property
+    def recomputes_output(self) -> bool:
+        """The RMSNorm's backward needs it, and so does softmax's."""
+        attention = self.attention
+        return not self.by_keys and (attention.norm_dtypes is not None or attention.is_softmax)

@@ -1,0 +1,216 @@
+"""The backward kernel's row warpgroup, and the shared memory that it works in.
+
+query warp:     wait empty -> TMA q and grad_out -> full -> row warpgroup -> grad_q, in their slot
+row warpgroup:  u and grad_z -> their own tiles -> WGMMA, its own and the key warpgroups'
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import cutlass.cute as cute
+from cutlass import Float32, Int32
+from cutlass.memory import SmemAllocator
+
+from normfuse.kernels.control import only_if
+from normfuse.kernels.fragment import DTYPES, Fragment, pinned, row_constant, widen
+from normfuse.kernels.reduce import lane_sums, quad_reduce
+from normfuse.kernels.sm90.attention.attend import SharedRows, TileAttention
+from normfuse.kernels.sm90.attention.buffers import KeyStages, SlotBarriers
+from normfuse.kernels.sm90.attention.jobs import two_passes
+from normfuse.kernels.sm90.attention.key_gradients import Handoff
+from normfuse.kernels.sm90.attention.norms import NormGradients
+from normfuse.kernels.sm90.attention.plan import Item
+from normfuse.kernels.sm90.attention.row_gradients import SoftmaxRows, TileGradients
+from normfuse.kernels.sm90.attention.row_values import StagedRowValues, Statistic, store_row_values
+from normfuse.kernels.sm90.attention.spec import ROW_WARPS, BackwardSpec
+from normfuse.kernels.sm90.attention.tiles import HeadRegisters, HeadTiles, StagingSlots
+from normfuse.kernels.sm90.roles import synchronize_warpgroup
+
+_SLOTS = 2
+"""Slot `s` is the tiles `2 * s`, for `q`, and `2 * s + 1`, for `grad_out`. Two more follow."""
+_U_TILE, _GRAD_Z_TILE = 2 * _SLOTS, 2 * _SLOTS + 1
+
+
+class Buffers:
+    def __init__(
+        self, backward: BackwardSpec, smem: SmemAllocator, given: Any, rank: Int32, eps: Float32
+    ) -> None:
+        self._backward, spec = backward, backward.attention
+        self.first_head = first_head = rank * spec.cta_heads
+        self.keys = KeyStages(spec, smem, first_head, 1)
+        self.tiles = HeadTiles(spec, smem, first_head, _GRAD_Z_TILE + 1)
+        self.handoff = Handoff(spec, smem)
+        self.staging = StagingSlots(spec, smem, first_head, 8)
+        self.keys.allocate_barriers(smem, ROW_WARPS)
+        self.handoff.allocate_barriers(smem)
+        self.slots = SlotBarriers(smem, 1, _SLOTS, 2, spec.watchdog)
+
+        statistics: list[Statistic] = []
+        self.norms = None
+        if spec.norm_dtypes:
+            parameters = given.ln_weight, given.ln_bias, given.rms_weight
+            reduces = not backward.by_keys
+            self.norms = NormGradients(spec, smem, parameters, rank, eps, ROW_WARPS, reduces)
+            sums = given.ln_weight_sums, given.ln_bias_sums, given.rms_weight_sums
+            self.norms.allocate_sums(smem, sums)
+            statistics += (Statistic(given.stats, index, 0) for index in range(2))
+        for head in range(spec.cta_heads * (spec.is_softmax and backward.by_keys)):
+            position = 2 * (first_head + head)
+            statistics += (
+                Statistic(given.softmax_rows, position, math.inf),  # Which makes the weights zero.
+                Statistic(given.softmax_rows, position + 1, 0),
+            )
+        self.statistics = StagedRowValues(smem, statistics, _SLOTS)
+
+    def operand_tiles(self, slot: Int32) -> tuple[Any, Any]:
+        """Where `u` and `grad_z` lie."""
+        makes_grad_z = self.norms and not self._backward.by_keys
+        return _U_TILE if self.norms else 2 * slot, _GRAD_Z_TILE if makes_grad_z else 2 * slot + 1
+
+    def load_rows(self, work: Iterable[Item], q: Any, grad_out: Any) -> None:
+        cursor = self.slots.cursor()
+        for item in work:
+            slot = self.slots.reserve(0, cursor)
+            self.slots.full.expect(slot, 2 * self.tiles.tile_bytes)
+            for index, source in enumerate((q, grad_out)):
+                place = item.rows, item.sequence, self.slots.full[slot]
+                self.tiles.load(2 * slot + index, source, *place)
+
+    def load_statistics(self, work: Iterable[Item]) -> None:
+        cursor = self.slots.cursor()
+        for item in work:
+            slot = self.slots.reserve(0, cursor)
+            self.statistics.fill(slot, item.rows, item.sequence)
+            self.slots.full.arrive(slot)
+
+
+class RowWarpgroup:
+    def __init__(
+        self,
+        backward: BackwardSpec,
+        buffers: Buffers,
+        given: Any,
+        tma: Any,
+        scale: Float32,
+        sums_slot: Int32,
+    ) -> None:
+        self._backward, self._spec, self._buffers = backward, backward.attention, buffers
+        self._given, self._tma, self._scale, self._norms = given, tma, scale, buffers.norms
+        self._key_cursor, self._slot_cursor = buffers.keys.cursor(), buffers.slots.cursor()
+        buffers.handoff.join()
+        if self._norms:
+            self._norms.join(cute.arch.warp_idx())
+            self._norms.start_sums(sums_slot)
+
+    def finish(self) -> None:
+        if self._norms:
+            self._norms.flush_sums()
+        cute.arch.cp_async_bulk_wait_group(0, read=True)
+
+    def process(self, item: Item) -> None:
+        spec, buffers = self._spec, self._buffers
+        buffers.handoff.wait_until_read()
+        synchronize_warpgroup()
+        self._slot = slot = buffers.slots.acquire(0, self._slot_cursor)
+        self._q, self._grad_out, self._u, self._grad_z = (
+            SharedRows(spec, buffers.tiles, tile)
+            for tile in (2 * slot, 2 * slot + 1, *buffers.operand_tiles(slot))
+        )
+        u = self._rebuild_u(self._norms) if self._norms else None
+
+        grad_u, softmax = None, self._staged_softmax_rows()
+        if not self._backward.by_keys:
+            grad_u = HeadRegisters(spec, Float32)
+            grad_u.all.fill(0)
+        visit = item
+        if self._backward.recomputes_output:
+            first_visit, visit = two_passes(item)
+            softmax = self._through_output(first_visit, u, grad_u)
+
+        state = buffers.keys, buffers.handoff, buffers.first_head, self._u, self._grad_z
+        gradients = TileGradients(spec, *state, softmax, grad_u)
+        gives = self._backward.sweep != "queries" or item.key_tiles == 1
+        for first_slot, count in buffers.keys.visit(visit, self._key_cursor):
+            gradients.add_keys(first_slot, count, self._scale, gives)
+        if grad_u:
+            self._store_grad_q(item, [grad_u.chunk(c).load() for c in range(spec.chunks)])
+
+    def _unit(self, chunk: int) -> Fragment:
+        rstd, mean = (self._buffers.statistics.read(self._slot, index) for index in range(2))
+        return (self._q.read(chunk) - mean) * rstd
+
+    def _rebuild_u(self, norms: NormGradients) -> list[Fragment]:
+        u = [pinned(norms.affine(c, self._unit(c))) for c in range(self._spec.chunks)]
+        for chunk, values in enumerate(u):
+            self._u.write(chunk, values)
+        _publish()
+        return u
+
+    def _staged_softmax_rows(self) -> list[SoftmaxRows]:
+        staged, first = self._buffers.statistics, 2 * bool(self._norms)
+        return [
+            SoftmaxRows(staged.read(self._slot, index), staged.read(self._slot, index + 1))
+            for index in range(first, len(staged.statistics), 2)
+        ]
+
+    def _through_output(
+        self, item: Item, u: Sequence[Fragment] | None, grad_u: Any
+    ) -> list[SoftmaxRows]:
+        """Attend again, and make `grad_z`, which also starts `grad_u`, and softmax's row values."""
+        spec, buffers, norms = self._spec, self._buffers, self._norms
+        attention = TileAttention(spec, buffers.keys, buffers.first_head, self._u, u)
+        for first_slot, count in buffers.keys.visit(item, self._key_cursor):
+            attention.add_keys(first_slot, count, self._scale)
+        z, totals = attention.result(), [pinned(s.log_total()) for s in attention.softmax]
+
+        grads: Iterable[Fragment] = map(self._grad_out.read, range(spec.chunks))
+        if norms:
+            grads = norms.after_backward(z, self._grad_out.read, item.q_length)
+        dots = [row_constant(0)] * len(totals)
+        for chunk, grad in enumerate(grads):
+            if norms:
+                grad = pinned(grad)
+                grad_u.chunk(chunk).store(grad)
+                self._grad_z.write(chunk, grad)
+            if totals:
+                # As rounded for the product that gives the weights' gradients, so that they cancel.
+                rounded = widen(grad.to(DTYPES[spec.dtype])) if norms else grad
+                attended = z[chunk] - self._u.read(chunk) if norms else z[chunk]
+                head = chunk * spec.chunk_width // spec.head_size
+                dots[head] = pinned(dots[head] + lane_sums([rounded * attended]))
+        if norms:
+            _publish()
+        softmax = [SoftmaxRows(t, quad_reduce(dot)) for t, dot in zip(totals, dots, strict=True)]
+        if self._backward.sweep == "queries":
+            with only_if(item.key_tiles > 1):
+                self._leave_for_keys(item, softmax)
+        return softmax
+
+    def _leave_for_keys(self, item: Item, softmax: Sequence[SoftmaxRows]) -> None:
+        if self._norms:
+            self._buffers.tiles.store(_GRAD_Z_TILE, self._tma.grad_z, item.rows, item.sequence)
+        for index, values in enumerate(softmax):
+            head = self._buffers.first_head + index
+            with only_if(head < self._spec.heads):
+                copies = [pinned(value) for value in values]
+                store_row_values(
+                    self._given.softmax_rows, 2 * head, copies, item.rows, item.sequence
+                )
+
+    def _store_grad_q(self, item: Item, grad_u: Sequence[Fragment]) -> None:
+        # Without the norms the key warpgroups are still reading the slot, but `u`'s tile is free.
+        tiles, tile = self._buffers.tiles, self._grad_out.tile if self._norms else _U_TILE
+        grads: Iterable[Fragment] = grad_u
+        if self._norms:
+            rstd = self._buffers.statistics.read(self._slot, 0)
+            grads = self._norms.before_backward(grad_u, self._unit, rstd)
+        for chunk, grad in enumerate(grads):
+            tiles.write(tile, chunk, grad + self._grad_out.read(chunk) if self._norms else grad)
+        tiles.store(tile, self._tma.grad_q, item.rows, item.sequence)
+
+
+def _publish() -> None:
+    """Let WGMMA read what the warpgroup has written."""
+    cute.arch.fence_view_async_shared()
+    synchronize_warpgroup()

@@ -1,0 +1,96 @@
+"""One query tile's way back through the attention, half a key tile at a time.
+
+grad_scores = scale * activation'(scale * u @ k.T) * (grad_z @ v.T);  grad_u += grad_scores @ k
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import cutlass.cute as cute
+from cutlass import Boolean, Float32, Int32
+from cutlass.cute.nvgpu import warpgroup
+
+from normfuse.kernels.activation import WITH_SLOPE
+from normfuse.kernels.control import end_basic_block, only_if, runtime_range
+from normfuse.kernels.fragment import DTYPES, Fragment, pinned, widen
+from normfuse.kernels.sm90.attention.attend import SharedRows, activation_branches
+from normfuse.kernels.sm90.attention.buffers import KeyStages
+from normfuse.kernels.sm90.attention.key_gradients import HALF, Handoff
+from normfuse.kernels.sm90.attention.product import Product
+from normfuse.kernels.sm90.attention.spec import AttentionSpec
+from normfuse.kernels.sm90.attention.tiles import HeadRegisters
+from normfuse.kernels.softmax import final_weights
+
+
+class SoftmaxRows(NamedTuple):
+    """What softmax's backward must know about each whole row of one head."""
+
+    log_total: Fragment
+    mean_grad: Fragment
+    """The weighted mean of the weights' gradients, which is `grad_z · attended`."""
+
+
+class TileGradients(NamedTuple):
+    spec: AttentionSpec
+    keys: KeyStages
+    handoff: Handoff
+    first_head: Int32
+    u: SharedRows
+    grad_z: SharedRows
+    softmax: Sequence[SoftmaxRows]
+    grad_u: HeadRegisters | None
+
+    def add_keys(self, first_slot: Int32, count: Int32, scale: Float32, gives: Boolean) -> None:
+        """With `gives`, the key warpgroups get their operands too."""
+        to_queries = Product(None, self.keys.k.transposed(), depth=HALF)
+        for head in range(self.spec.cta_heads):
+            for half in runtime_range(0, 2):
+                grad_scores, weights = self._half(head, first_slot + head, half, count, scale)
+                with only_if(gives):
+                    self.handoff.give(half, grad_scores.load(), weights.load())
+                if self.grad_u:
+                    to_queries(self.grad_u.head(head), grad_scores, first_slot + head, True, half)
+            with only_if(gives):
+                self.handoff.advance()
+
+    def _half(
+        self, head: int, slot: Int32, half: Int32, count: Int32, scale: Float32
+    ) -> tuple[cute.Tensor, cute.Tensor]:
+        dtype, shape = DTYPES[self.spec.dtype], (2, 2, HALF // 8)
+        scores, grad_weights = (cute.make_rmem_tensor(shape, Float32) for _ in range(2))
+        grad_scores, weights = (cute.make_rmem_tensor(shape, dtype) for _ in range(2))
+        for result, left, right in (
+            (grad_weights, self.grad_z, self.keys.v),
+            (scores, self.u, self.keys.k),
+        ):
+            product = Product(left.operand, right.operand(), width=HALF)
+            product.start(result, left.head(head), slot, False, half)
+
+        warpgroup.wait_group(1)
+        grads = grad_weights.load()
+        if self.softmax:
+            grads -= self.softmax[head].mean_grad
+        # Rounded now, as PyTorch would, to leave the activation some registers.
+        grad_scores.store(pinned((grads * scale).to(dtype)))
+        warpgroup.wait_group(0)
+
+        weights.fill(0)
+        for name in activation_branches(self.spec.activations, self.first_head + head):
+            # In two parts, or ptxas interleaves more elements than there are registers for.
+            for part in range(2):
+                end_basic_block()
+                x, grads, kept = (_part(t, part) for t in (scores, grad_scores, weights))
+                if self.softmax:
+                    keys = count - half * HALF - part * (HALF // 2)
+                    values = final_weights(x.load(), scale, self.softmax[head].log_total, keys)
+                    slopes = values
+                else:
+                    values, slopes = WITH_SLOPE[name](x.load() * scale)
+                kept.store(pinned(values.to(dtype)))
+                grads.store(pinned((widen(grads.load()) * slopes).to(dtype)))
+        return grad_scores, weights
+
+
+def _part(registers: cute.Tensor, part: int) -> cute.Tensor:
+    halves = cute.make_layout((2, 2, registers.shape[2] // 2, 2))
+    return cute.make_tensor(registers.iterator, halves)[None, None, None, part]
