@@ -7,81 +7,132 @@ import torch.nn.functional as F
 
 import normfuse
 from benchmarks.case import Case, Target, Trial, inductor, randn, speedup, torch_norm
+from normfuse.ops import attention_unfused
+from normfuse.ops.attention_call import Call
 
 _BATCH = 768
 
 
-def block(
-    heads, longest, head_size=128, kv_heads=None, keys=128, activation="gelu_tanh", dense=False
-):
+def make_inputs(heads, longest, head_size=128, kv_heads=None, keys=128, activation="gelu_tanh"):
     lengths = torch.randint(1, longest + 1, (_BATCH,))
     offsets = F.pad(lengths.cumsum(0), (1, 0)).to("cuda", torch.int32)
     q = randn(int(lengths.sum()), heads, head_size)
     k = randn(_BATCH, keys, kv_heads or heads, head_size, scale=head_size**-0.5)
     v = randn(*k.shape, scale=keys**-0.5)
-    options = {"cu_seqlens_q": offsets, "activation": activation}
+    return (q, k, v), {"cu_seqlens_q": offsets, "activation": activation}
 
-    def layer_norm(q):
-        return torch_norm("layer", q.flatten(-2)).view(q.shape)
 
-    def finish(attended, u, q):
-        return torch_norm("rms", (attended + u).flatten(-2)).view(q.shape) + q
+def compiled_around(attention):
+    """Inductor sees the whole block, so it fuses all that lies outside `attention`."""
 
-    before, after = inductor(layer_norm), inductor(finish)
+    def block(q, k, v):
+        u = torch_norm("layer", q.flatten(-2)).view(q.shape)
+        return torch_norm("rms", (attention(u, k, v) + u).flatten(-2)).view(q.shape) + q
 
-    def unfused(_):
-        u = before(q)
-        return after(normfuse.gdpa(u, k, v, **options), u, q)
+    return inductor(block)
 
-    # A copy reads and writes each of its bytes, so half as many move as much as q, k, v and out.
-    source = randn(q.numel() + k.numel())
+
+def dense_attention(u, k, v):
+    weights = F.gelu(torch.einsum("bqhd,bkhd->bhqk", u, k), approximate="tanh")
+    return torch.einsum("bhqk,bkhd->bqhd", weights, v)
+
+
+def as_dense(rows):
+    return rows.detach()[: len(rows) // _BATCH * _BATCH].unflatten(0, (_BATCH, -1))
+
+
+def copy_floor(*tensors):
+    """A copy reads and writes each of its bytes, so half as many move as much as `tensors`."""
+    source = randn(sum(tensor.numel() for tensor in tensors) // 2)
+    return lambda _: source.clone()
+
+
+def forward(*shape, dense=False, **choices):
+    (q, k, v), options = make_inputs(*shape, **choices)
+    unfused = compiled_around(lambda *tensors: normfuse.gdpa(*tensors, **options))
     contenders = {
         "normfuse": lambda _: normfuse.flash_norm_attention(q, k, v, **options),
         "gdpa": lambda _: normfuse.gdpa(q, k, v, **options),
-        "unfused": unfused,
-        "copy floor": lambda _: source.clone(),
+        "unfused": lambda _: unfused(q, k, v),
+        "copy floor": copy_floor(q, k, v, q),
     }
     if dense:
-        as_many = q[: len(q) // _BATCH * _BATCH].unflatten(0, (_BATCH, -1))
-
-        @inductor
-        def whole(q):
-            u = layer_norm(q)
-            weights = F.gelu(torch.einsum("bqhd,bkhd->bhqk", u, k), approximate="tanh")
-            return finish(torch.einsum("bhqk,bkhd->bqhd", weights, v), u, q)
-
-        contenders["torch.compile"] = lambda _: whole(as_many)
+        whole, as_many = compiled_around(dense_attention), as_dense(q)
+        contenders["torch.compile"] = lambda _: whole(as_many, k, v)
     plan = normfuse.explain(normfuse.flash_norm_attention, q, k, v, **options)
     return Trial(contenders, str(plan), "unfused")
+
+
+def step(*shape, dense=False, **choices):
+    (q, k, v), options = make_inputs(*shape, **choices)
+    leaves, grad = [tensor.requires_grad_() for tensor in (q, k, v)], randn(*q.shape)
+    fused = partial(normfuse.flash_norm_attention, **options)
+    out = fused(*leaves)
+
+    def stepping(block, leaves=leaves, grad=grad):
+        return lambda _: torch.autograd.grad(block(*leaves), leaves, grad)
+
+    contenders = {
+        "normfuse": stepping(fused),
+        "unfused": stepping(compiled_around(lambda *tensors: normfuse.gdpa(*tensors, **options))),
+        "backward": lambda _: torch.autograd.grad(out, leaves, grad, retain_graph=True),
+        "copy floor": copy_floor(grad, *leaves, *leaves),
+    }
+    if dense:
+        as_many = [as_dense(q).requires_grad_(), k, v], as_dense(grad)
+        contenders["torch.compile"] = stepping(compiled_around(dense_attention), *as_many)
+    if q.shape[1] == 8:
+        tensors = *(leaf.detach() for leaf in leaves), None, None, None, options["cu_seqlens_q"]
+        call = Call(*tensors, None, options["activation"], 1.0, 1e-5)
+        contenders["split"] = lambda _: (
+            attention_unfused.split(call),
+            attention_unfused.split_backward(call, grad, [False] * 3),
+        )
+    plan = normfuse.explain(normfuse.flash_norm_attention, q, k, v, **options)
+    return Trial(contenders, str(plan), "unfused", weighed=("normfuse", "torch.compile") * dense)
 
 
 def time_saved(least):
     return Target("time saved", lambda times: 1 - times["normfuse"] / times["unfused"], least)
 
 
-def near_floor(contender, most):
-    def compute(times):
-        return times[contender] / times["copy floor"]
+def ratio(figure, numerator, denominator, most):
+    return Target(
+        figure, lambda found: found[numerator] / found[denominator], most, is_ceiling=True
+    )
 
-    return Target(f"× floor for {contender}", compute, most, is_ceiling=True)
+
+def near_floor(contender, most):
+    return ratio(f"× floor for {contender}", contender, "copy floor", most)
 
 
 def cases():
-    floors = near_floor("gdpa", 1.5), near_floor("normfuse", None)
-    for heads in (2, 4, 8):
-        for longest in (512, 1024, 2048):
-            build = partial(block, heads, longest, dense=True)
-            targets = time_saved(0.4), speedup("torch.compile", 3), *floors
-            yield Case("article", f"H={heads}, {longest}", build, targets)
+    shapes = [(heads, longest) for heads in (2, 4, 8) for longest in (512, 1024, 2048)]
     variants = {
         "softmax": {"activation": "softmax"},
         "2 KV heads": {"kv_heads": 2},
         "D=64": {"head_size": 64},
+        "512 keys": {"keys": 512},
     }
-    for name, options in variants.items():
-        yield Case(
-            "variants", f"H=4, 1024, {name}", partial(block, 4, 1024, **options), (time_saved(0.2),)
-        )
-    yield Case(
-        "variants", "H=4, 1024, 512 keys", partial(block, 4, 1024, keys=512), (time_saved(0),)
-    )
+
+    def on_shape(group, build, shape, *targets):
+        name = f"H={shape[0]}, {shape[1]}"
+        return Case(group, name, partial(build, *shape, dense=True), targets)
+
+    def on_variant(group, build, name, least):
+        build = partial(build, 4, 1024, **variants[name])
+        return Case(group, f"H=4, 1024, {name}", build, (time_saved(least),))
+
+    floors = near_floor("gdpa", 1.5), near_floor("normfuse", None)
+    for shape in shapes:
+        targets = time_saved(0.4), speedup("torch.compile", 3), *floors
+        yield on_shape("forward", forward, shape, *targets)
+    for name in variants:
+        yield on_variant("forward, variants", forward, name, 0 if name == "512 keys" else 0.2)
+
+    memory = ratio("× its memory", "normfuse, MB", "torch.compile, MB", 0.5)
+    for shape in shapes:
+        targets = time_saved(0.3 if shape[0] < 8 else 0), speedup("torch.compile", 2), memory
+        yield on_shape("step", step, shape, *targets, near_floor("backward", None))
+    for name in variants:
+        yield on_variant("step, variants", step, name, None)

@@ -39,6 +39,8 @@ class Trial:
     agrees_with: str | None
     """The contender whose result `"normfuse"` must match."""
     host_bound: bool = False
+    weighed: tuple[str, ...] = ()
+    """The contenders whose peak memory is measured too, as `"name, MB"`."""
 
 
 @dataclass(frozen=True)

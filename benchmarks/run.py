@@ -66,10 +66,18 @@ def check(trial):
             raise AssertionError(f"normfuse differs from {trial.agrees_with} by {error:.3f}")
 
 
+def peak_megabytes(contender):
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    contender(0)
+    return (torch.cuda.max_memory_allocated() - before) / 1e6
+
+
 def measure(case, gpu):
     trial = fresh_trial(case)
     check(trial)
     times = (wall_times if trial.host_bound else device_times)(trial.contenders)
+    times |= {f"{name}, MB": peak_megabytes(trial.contenders[name]) for name in trial.weighed}
     figures = []
     for target in case.targets:
         value = target.compute(times)

@@ -12,9 +12,11 @@ Contender = Callable[[int], object]
 
 _CALLS_PER_SAMPLE = 4
 _CYCLES_PER_SECOND = 2e9
+_FEWEST_ROUNDS, _MOST_ROUNDS = 7, 17
+_ENOUGH_SECONDS = 0.5
 
 
-def device_times(contenders: Mapping[str, Contender], rounds: int = 17) -> dict[str, float]:
+def device_times(contenders: Mapping[str, Contender]) -> dict[str, float]:
     """Median microseconds per call, from CUDA events.
 
     The contenders take turns in shuffled order, so that all meet the same clocks and neighbours.
@@ -23,7 +25,10 @@ def device_times(contenders: Mapping[str, Contender], rounds: int = 17) -> dict[
     names = list(contenders)
     host_seconds = sum(map(_host_seconds, contenders.values())) * _CALLS_PER_SAMPLE
     samples: dict[str, list[float]] = {name: [] for name in names}
-    for turn in range(rounds):
+    deadline = time.perf_counter() + _ENOUGH_SECONDS
+    for turn in range(_MOST_ROUNDS):
+        if turn >= _FEWEST_ROUNDS and time.perf_counter() > deadline:
+            break
         torch.cuda._sleep(int(_CYCLES_PER_SECOND * (1.5 * host_seconds + 0.003)))
         spans = {}
         for name in random.Random(turn).sample(names, len(names)):
