@@ -36,11 +36,20 @@ def source_digest(package: Path) -> str:
     return digest.hexdigest()
 
 
+def processor() -> str:
+    """The DSL compiles a kernel's launcher for this CPU, with instructions that others may lack."""
+    with suppress(OSError), open("/proc/cpuinfo") as lines:
+        for line in lines:
+            if line.startswith(("flags", "Features")):
+                return line
+    return platform.machine()
+
+
 @functools.cache
 def toolchain() -> tuple[str, ...]:
     """What every entry depends on, besides its own description."""
     versions = map(importlib.metadata.version, ("nvidia-cutlass-dsl", "apache-tvm-ffi"))
-    return source_digest(Path(__file__).parent), platform.machine(), *versions
+    return source_digest(Path(__file__).parent), processor(), *versions
 
 
 def fingerprint(*description: object) -> str:

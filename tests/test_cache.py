@@ -126,8 +126,10 @@ def test_the_key_follows_the_spec_the_source_and_the_dsl(monkeypatch):
 
     monkeypatch.setattr(cache, "toolchain", cache.toolchain.__wrapped__)
     assert cache.fingerprint(spec) in keys
-    monkeypatch.setattr(cache.importlib.metadata, "version", lambda _: "9.9")
-    assert cache.fingerprint(spec) not in keys
+    for owner, name in ((cache.importlib.metadata, "version"), (cache, "processor")):
+        with monkeypatch.context() as changed:
+            changed.setattr(owner, name, lambda *_: "another")
+            assert cache.fingerprint(spec) not in keys
 
     with tempfile.TemporaryDirectory() as scratch:
         copy = shutil.copytree(Path(normfuse.__file__).parent, Path(scratch, "normfuse"))
