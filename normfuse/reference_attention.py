@@ -1,4 +1,4 @@
-"""The attention ops in plain PyTorch: the `torch` route, and every route's backward.
+"""The attention ops in plain PyTorch: the specification, and the `torch` route.
 
 Tensors here are rows, `[total, H, D]`, in fp32 or wider. Jagged offsets are read on the host.
 """

@@ -116,6 +116,8 @@ def check(
             assert_accurate(*results, f"output {index}")
     with torch.autocast(first_input(arguments).device.type, enabled=False):
         _check_gradients(inputs, (trained, eager, exact), losses or range(len(eager)))
+    if "q" in arguments and route != "torch" and arguments["q"].numel():
+        assert "attention_backward" in launched()
     if backward and route != "torch":
         assert launched() & {"NormBackward", "norm_backward"} == {backward}
 

@@ -17,6 +17,12 @@ Q_EDGES = [0, 1, 63, 64, 65, 0, 0, 128, 129, 300, 17, 0]
 K_EDGES = [5, 128, 0, 1, 127, 0, 300, 129, 256, 40, 0, 9]
 
 
+def gradients(op, arguments, grad):
+    tensors = {name: value for name, value in arguments.items() if torch.is_tensor(value)}
+    leaves = {n: t.detach().requires_grad_() for n, t in tensors.items() if t.is_floating_point()}
+    return torch.autograd.grad(op(**arguments | leaves), list(leaves.values()), grad)
+
+
 @both
 @pytest.mark.sanitize
 @pytest.mark.parametrize(
@@ -78,8 +84,42 @@ def test_teams_share_many_sequences(device, op, activation):
     keys = [lengths.choice([0, 77, 128, 128, 400]) for _ in range(count)]
     arguments = inputs(op, device, queries, keys) | {"activation": activation}
     (first,) = check(op, arguments)
+    grad = torch.randn_like(first)
+    first_grads = gradients(op, arguments, grad)
     for _ in range(100 if device == "cuda" else 1):
         assert torch.equal(op(**arguments), first)
+        assert all(map(torch.equal, gradients(op, arguments, grad), first_grads))
+
+
+@both
+@pytest.mark.sanitize
+@pytest.mark.parametrize("keys", [100, 200])
+def test_many_teams_share_one_sequence(device, op, keys):
+    check(op, inputs(op, device, [0, 9000, 0, 70], (4, keys)))
+
+
+@pytest.mark.parametrize(
+    "frozen", [("q", "ln_weight"), ("k", "v", "ln_bias", "rms_weight")], ids=str
+)
+def test_frozen_inputs(device, frozen):
+    op = flash_norm_attention
+    check(op, inputs(op, device, Q_EDGES, (12, 100)), frozen=frozen)
+
+
+def test_padding_rows_stay_out_of_the_gradients_without_eps(device):
+    arguments = inputs(gdpa, device, Q_EDGES, (12, 100))
+    check(flash_norm_attention, arguments | {"eps": 0.0})
+
+
+@both
+def test_only_inputs_and_row_statistics_are_saved(device, op):
+    arguments, saved = inputs(op, device, (3, 70), (3, 100)), []
+    arguments["q"].requires_grad_()
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        op(**arguments)
+    given = {tensor.data_ptr() for tensor in arguments.values()}
+    assert sum(t.numel() for t in saved if t.data_ptr() not in given) <= 2 * 3 * 70
+    check(op, arguments)
 
 
 @both
@@ -197,11 +237,9 @@ def test_bad_offsets_on_the_device_stay_in_bounds(op):
         offsets = [
             torch.tensor(o, device="cuda", dtype=torch.int32) for o in (q_offsets, k_offsets)
         ]
-        assert (
-            op(**arguments | {"cu_seqlens_q": offsets[0], "cu_seqlens_k": offsets[1]})
-            .isfinite()
-            .all()
-        )
+        arguments |= {"cu_seqlens_q": offsets[0], "cu_seqlens_k": offsets[1]}
+        out = op(**arguments)
+        assert out.isfinite().all() and gradients(op, arguments, out)[0].isfinite().all()
 
 
 @both
@@ -236,7 +274,8 @@ def test_one_kernel_and_one_graph_serve_any_offsets(op, launches):
         end = fewer["cu_seqlens_q"][-1]
         assert torch.equal(op(**arguments | fewer)[:end], out[:end])
     assert torch.equal(out, *check(op, arguments))
-    assert len(set(launches)) == 1
+    forward_kernels = {launch for launch in launches if launch.name == "attention"}
+    assert len(forward_kernels) <= 2  # One of them saves statistics.
 
 
 @pytest.mark.gpu

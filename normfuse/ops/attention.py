@@ -3,24 +3,18 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from normfuse import reference
 from normfuse.config import AttentionConfig
 from normfuse.heuristics import Explanation
-from normfuse.ops import checks, registration, routes
+from normfuse.ops import attention_unfused, checks, registration, routes
 from normfuse.ops.attention_call import (
     Call,
     check_call,
     check_offsets_on_host,
-    default_config,
     plan,
 )
-from normfuse.ops.attention_launch import attend
-from normfuse.ops.layout import with_shape
-from normfuse.ops.normalize import Wanted, normalize
-from normfuse.reference_attention import Attention, NormedAttention, Sequences
+from normfuse.ops.attention_launch import attend, attend_backward, row_values
 
 _DIFFERENTIABLE = 6
 _TENSORS = 8
@@ -94,9 +88,9 @@ def _run(inputs: checks.Inputs, call: Call, config: AttentionConfig | None) -> T
     # The LayerNorm must see an fp32 `q` before it is rounded.
     q = inputs.cast(call.q) if call.eps is None else call.q
     arguments = q, inputs.cast(call.k), inputs.cast(call.v), *call[3:], config and config.cta_heads
-    tensors = call.tensors
-    direct = not registration.needs_grad(tensors) and registration.can_skip_dispatcher(tensors)
-    out: Tensor = (_forward if direct and not q.is_meta else _op)(*arguments)
+    training = registration.needs_grad(call.tensors)
+    direct = not training and registration.can_skip_dispatcher(call.tensors) and not q.is_meta
+    out: Tensor = (_forward if direct else _op)(*arguments, training)[0]
     return out
 
 
@@ -112,90 +106,79 @@ def _explain(given: Any) -> Explanation[AttentionConfig]:
     return plan(call, inputs.dtype, given.config)
 
 
-def _forward(*arguments: Any) -> Tensor:
-    call, cta_heads = Call(*arguments[:-1]), arguments[-1]
+def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
+    call, (cta_heads, training) = Call(*arguments[:-2]), arguments[-2:]
     check_offsets_on_host(call)
-    chosen = plan(call, call.k.dtype, cta_heads and AttentionConfig(cta_heads))
+    chosen = _plan_for(call, cta_heads)
     routes.announce(call.q.device, chosen)
+    stats = _empty_statistics(call, training)
     if chosen.config:
-        return attend(call, chosen.config)
-    if chosen.route == "split" and call.eps is not None:
-        return _split(call, call.eps)
-    attention, rows = _as_reference(call)
-    with torch.autocast(call.q.device.type, enabled=False):
-        if call.eps is None:
-            out = attention.forward(*rows)
-        else:
-            out = NormedAttention(attention, call.norms(call.eps), *rows).out
-    return call.k.new_empty(call.q.shape).copy_(out.reshape(call.q.shape))
+        return attend(call, chosen.config, stats if len(stats) else None), stats
+    unfused = attention_unfused.split if chosen.route == "split" else attention_unfused.in_torch
+    return unfused(call), stats.zero_()
 
 
-def _split(call: Call, eps: float) -> Tensor:
-    q, dtype, (layer_norm, rms_norm) = call.q, call.k.dtype, call.norms(eps)
-    rows = q.reshape(-1, q.shape[-2] * q.shape[-1])
-    u = normalize(rows, layer_norm, Wanted(dtype), dtype).y
-    bare = call._replace(q=u.view(q.shape), ln_weight=None, ln_bias=None, rms_weight=None, eps=None)
-    attended = attend(bare, default_config(*q.shape[-2:])).view(rows.shape)
-    out = normalize(attended, rms_norm, Wanted(dtype), dtype, u, rows).y
-    if call.q_offsets is not None:
-        offsets, index = call.q_offsets.to(q.device), torch.arange(len(q), device=q.device)
-        out.masked_fill_(((index < offsets[0]) | (index >= offsets[-1]))[:, None], 0)
-    shaped: Tensor = with_shape(out, q.shape)
-    return shaped
+def _plan_for(call: Call, cta_heads: int | None) -> Explanation[AttentionConfig]:
+    return plan(call, call.k.dtype, None if cta_heads is None else AttentionConfig(cta_heads))
 
 
-def _wide_rows(tensor: Tensor) -> Tensor:
-    return tensor.flatten(0, -3).to(reference.statistics_dtype(tensor.dtype))
+def _empty_statistics(call: Call, training: bool) -> Tensor:
+    """The LayerNorm's, which only the fused backward reads."""
+    return row_values(call.q, 2 if training and call.eps is not None else 0)
 
 
-def _as_reference(call: Call) -> tuple[Attention, list[Tensor]]:
-    sides = Sequences.of(call.q, call.q_offsets), Sequences.of(call.k, call.k_offsets)
-    return Attention(*sides, call.head_activations, call.scale), list(map(_wide_rows, call[:3]))
+def _fake(*arguments: Any) -> tuple[Tensor, Tensor]:
+    call = Call(*arguments[:-2])
+    return call.k.new_empty(call.q.shape), _empty_statistics(call, arguments[-1])
 
 
-def _gradients(grad: Tensor, *arguments: Any) -> list[Tensor]:
-    """One for each differentiable tensor that is present."""
-    call = Call(*arguments)
-    attention, rows = _as_reference(call)
-    with torch.autocast(grad.device.type, enabled=False):
-        if call.eps is None:
-            grads = attention.backward(_wide_rows(grad), *rows)
-        else:
-            grads = NormedAttention(attention, call.norms(call.eps), *rows).backward(
-                _wide_rows(grad)
-            )
-    pairs = zip(call.tensors, grads, strict=False)
-    return [t.new_empty(t.shape).copy_(g.reshape(t.shape)) for t, g in pairs if t is not None]
+def _gradients(grad: Tensor, stats: Tensor, *arguments: Any) -> list[Tensor]:
+    """Of `q`, `k`, `v`, and of the norm parameters that are wanted."""
+    call, (cta_heads, wanted) = Call(*arguments[:-2]), arguments[-2:]
+    chosen = _plan_for(call, cta_heads)
+    if chosen.config:
+        return attend_backward(call, chosen.config, grad, stats if len(stats) else None, wanted)
+    if chosen.route == "split":
+        return attention_unfused.split_backward(call, grad, wanted)
+    return attention_unfused.in_torch_backward(call, grad, wanted)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:_TENSORS])
+def _fake_gradients(grad: Tensor, stats: Tensor, *arguments: Any) -> list[Tensor]:
+    call = Call(*arguments[:-2])
+    return [t.new_empty(t.shape) for t in (*call[:3], *call.parameters(arguments[-1]))]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    registration.check_prepared_for_backward("training", inputs[-1])
+    ctx.mark_non_differentiable(output[1])
+    ctx.save_for_backward(output[1], *inputs[:_TENSORS])
     ctx.options = inputs[_TENSORS:-1]
 
 
-def _backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-    tensors = ctx.saved_tensors
-    grads: list[Tensor | None] = [None] * (len(Call._fields) + 1)
+def _backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    needed = ctx.needs_input_grad
+    grads: list[Tensor | None] = [None] * len(needed)
     if grad is not None:
-        present = [index for index in range(_DIFFERENTIABLE) if tensors[index] is not None]
-        for index, found in zip(present, _backward_op(grad, *tensors, *ctx.options), strict=True):
-            grads[index] = found if ctx.needs_input_grad[index] else None
+        wanted = list(needed[3:_DIFFERENTIABLE])
+        found = _backward_op(grad, *ctx.saved_tensors, *ctx.options, wanted)
+        computed = (index for index in range(_DIFFERENTIABLE) if index < 3 or needed[index])
+        for index, gradient in zip(computed, found, strict=True):
+            grads[index] = gradient if needed[index] else None
     return tuple(grads)
 
 
 _CALL_SCHEMA = (
     "Tensor q, Tensor k, Tensor v, Tensor? ln_weight, Tensor? ln_bias, Tensor? rms_weight,"
-    " Tensor? q_offsets, Tensor? k_offsets, str activations, float scale, float? eps"
+    " Tensor? q_offsets, Tensor? k_offsets, str activations, float scale, float? eps,"
+    " int? cta_heads"
 )
 _op = registration.register(
-    f"attention({_CALL_SCHEMA}, int? cta_heads) -> Tensor",
-    _forward,
-    lambda q, k, *_: k.new_empty(q.shape),
+    f"attention({_CALL_SCHEMA}, bool training) -> (Tensor, Tensor)", _forward, _fake
 )
 _backward_op = registration.register(
-    f"attention_backward(Tensor grad, {_CALL_SCHEMA}) -> Tensor[]",
+    f"attention_backward(Tensor grad, Tensor stats, {_CALL_SCHEMA}, bool[] wanted) -> Tensor[]",
     _gradients,
-    lambda _, *call: [t.new_empty(t.shape) for t in call[:_DIFFERENTIABLE] if t is not None],
+    _fake_gradients,
 )
 registration.register_autograd(_op, _save, _backward)
 routes.register_explainer(gdpa, _explain)

@@ -53,10 +53,10 @@ class Call(NamedTuple):
         """Those of the norms' three that are present and `wanted`."""
         return [p for p in itertools.compress(self[3:6], wanted) if p is not None]
 
-    def norms(self, eps: float) -> tuple[Norm, Norm]:
-        return Norm("layer", self.ln_weight, self.ln_bias, eps), Norm(
-            "rms", self.rms_weight, None, eps
-        )
+    def norms(self) -> tuple[Norm, Norm]:
+        eps = self.eps or 0.0
+        layer_norm = Norm("layer", self.ln_weight, self.ln_bias, eps)
+        return layer_norm, Norm("rms", self.rms_weight, None, eps)
 
 
 def check_call(
@@ -90,8 +90,8 @@ def check_call(
         raise TypeError(
             f"config is a {type(config).__name__}; it must be an AttentionConfig or None"
         )
-    names = _activations(activation, heads)
-    fields: tuple[Any, ...] = *tensors, names, _scale(scale, names, head_size), eps
+    names = checked_activations(activation, heads)
+    fields: tuple[Any, ...] = *tensors, names, checked_scale(scale, names, head_size), eps
     return inputs, Call(*fields)
 
 
@@ -122,7 +122,7 @@ def _check_hint(name: str, hint: Any) -> None:
         raise TypeError(f"{name} is {hint!r}; it must be an int, a 0-d integer tensor or None")
 
 
-def _activations(activation: Any, heads: int) -> str:
+def checked_activations(activation: Any, heads: int) -> str:
     if not isinstance(activation, (tuple, list)):
         checks.check_choice("activation", activation, (*POINTWISE, "softmax"))
         return str(activation)
@@ -135,7 +135,7 @@ def _activations(activation: Any, heads: int) -> str:
     return ",".join(activation)
 
 
-def _scale(scale: Any, activations: str, head_size: int) -> float:
+def checked_scale(scale: Any, activations: str, head_size: int) -> float:
     if scale is None:
         return head_size**-0.5 if activations == "softmax" else 1.0
     if isinstance(scale, bool) or not isinstance(scale, (int, float)):

@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32
 from cutlass.memory import SmemAllocator
@@ -129,10 +130,14 @@ class RowWarpgroup:
             softmax = self._through_output(first_visit, u, grad_u)
 
         state = buffers.keys, buffers.handoff, buffers.first_head, self._u, self._grad_z
-        gradients = TileGradients(spec, *state, softmax, grad_u)
+        grad_scale = self._scale
+        if spec.is_softmax and not self._backward.by_keys:
+            # A lone key's weight is constant, but the terms that say so cancel only to rounding.
+            grad_scale = Float32(cutlass.select_(item.k_length == 1, Float32(0), grad_scale))
+        gradients = TileGradients(spec, *state, softmax, grad_u, self._scale, grad_scale)
         gives = self._backward.sweep != "queries" or item.key_tiles == 1
         for first_slot, count in buffers.keys.visit(visit, self._key_cursor):
-            gradients.add_keys(first_slot, count, self._scale, gives)
+            gradients.add_keys(first_slot, count, gives)
         if grad_u:
             self._store_grad_q(item, [grad_u.chunk(c).load() for c in range(spec.chunks)])
 

@@ -86,7 +86,7 @@ class NormGradients(Norms):
         """Each parameter's workspace, if its gradient is wanted, is `[slots, H * D]`."""
         layout = cute.make_layout((128, self._width // 32))
         self._workspaces = workspaces
-        self._totals = [
+        self._totals: list[Any] = [
             w if w is None else smem.allocate_tensor(Float32, layout) for w in workspaces
         ]
 

@@ -39,13 +39,16 @@ class TileGradients(NamedTuple):
     grad_z: SharedRows
     softmax: Sequence[SoftmaxRows]
     grad_u: HeadRegisters | None
+    scale: Float32
+    grad_scale: Float32
+    """`scale` again, or zero where the weights cannot depend on the scores."""
 
-    def add_keys(self, first_slot: Int32, count: Int32, scale: Float32, gives: Boolean) -> None:
+    def add_keys(self, first_slot: Int32, count: Int32, gives: Boolean) -> None:
         """With `gives`, the key warpgroups get their operands too."""
         to_queries = Product(None, self.keys.k.transposed(), depth=HALF)
         for head in range(self.spec.cta_heads):
             for half in runtime_range(0, 2):
-                grad_scores, weights = self._half(head, first_slot + head, half, count, scale)
+                grad_scores, weights = self._half(head, first_slot + head, half, count)
                 with only_if(gives):
                     self.handoff.give(half, grad_scores.load(), weights.load())
                 if self.grad_u:
@@ -54,7 +57,7 @@ class TileGradients(NamedTuple):
                 self.handoff.advance()
 
     def _half(
-        self, head: int, slot: Int32, half: Int32, count: Int32, scale: Float32
+        self, head: int, slot: Int32, half: Int32, count: Int32
     ) -> tuple[cute.Tensor, cute.Tensor]:
         dtype, shape = DTYPES[self.spec.dtype], (2, 2, HALF // 8)
         scores, grad_weights = (cute.make_rmem_tensor(shape, Float32) for _ in range(2))
@@ -71,7 +74,7 @@ class TileGradients(NamedTuple):
         if self.softmax:
             grads -= self.softmax[head].mean_grad
         # Rounded now, as PyTorch would, to leave the activation some registers.
-        grad_scores.store(pinned((grads * scale).to(dtype)))
+        grad_scores.store(pinned((grads * self.grad_scale).to(dtype)))
         warpgroup.wait_group(0)
 
         weights.fill(0)
@@ -82,10 +85,10 @@ class TileGradients(NamedTuple):
                 x, grads, kept = (_part(t, part) for t in (scores, grad_scores, weights))
                 if self.softmax:
                     keys = count - half * HALF - part * (HALF // 2)
-                    values = final_weights(x.load(), scale, self.softmax[head].log_total, keys)
+                    values = final_weights(x.load(), self.scale, self.softmax[head].log_total, keys)
                     slopes = values
                 else:
-                    values, slopes = WITH_SLOPE[name](x.load() * scale)
+                    values, slopes = WITH_SLOPE[name](x.load() * self.scale)
                 kept.store(pinned(values.to(dtype)))
                 grads.store(pinned((widen(grads.load()) * slopes).to(dtype)))
         return grad_scores, weights
