@@ -56,10 +56,10 @@ def hidden(on_h100: float | None, on_h200: float | None = None) -> Target:
 
 
 def speedup(over: str, least: float | None) -> Target:
-    """Over the fastest contender whose name starts with `over`."""
+    """Over the fastest contender whose name is `over`, with or without more words."""
 
     def compute(times):
-        rivals = [time for name, time in times.items() if name.startswith(over)]
+        rivals = [time for name, time in times.items() if name.split()[0] == over]
         return min(rivals, default=math.nan) / times["normfuse"]
 
     return Target(f"× {over}", compute, least)

@@ -5,6 +5,8 @@ import math
 from itertools import groupby
 from pathlib import Path
 
+from benchmarks.case import ADS_ROWS
+
 _PERCENTAGES = ("hidden", "gap closed", "time saved")
 
 
@@ -34,6 +36,8 @@ def markdown(suite, report):
         "",
         report["environment"] + ". Times in µs.",
     ]
+    if seconds := report.get("first_call_seconds"):
+        lines.append(f"A first call on a cold cache takes {seconds} s.")
     for group, members in groupby(report["results"], key=lambda result: result["group"]):
         results = list(members)
         names = list(dict.fromkeys(name for result in results for name in result["times"]))
@@ -68,10 +72,17 @@ def chart(report, path: Path):
             heights = [result["times"][name] / result["times"]["cuBLAS"] for result in results]
             places = [place + 0.27 * (index - 1) for place in range(len(results))]
             bars = axes.bar(places, heights, 0.25, label=label, color=colour)
-            axes.bar_label(bars, [f"{r['times'][name]:.0f}" for r in results], fontsize=8)
-    axes.axhline(1, color="black", linewidth=0.8, linestyle="--", label="cuBLAS alone")
-    axes.set_xticks(range(len(results)), [result["name"].split()[0] for result in results])
-    axes.set(xlabel="M×K×N, bf16", ylabel="time over the bare GEMM (labels: µs)", ylim=(0, 2.5))
+            axes.bar_label(
+                bars, [f"{r['times'][name]:.0f}" for r in results], fontsize=8, padding=5
+            )
+    axes.axhline(1, color="black", linewidth=0.8, linestyle="--", label="cuBLAS alone", zorder=0)
+    shapes = [result["name"].split()[0].partition("×")[2] for result in results]
+    axes.set_xticks(range(len(results)), shapes)
+    axes.set(
+        xlabel=f"K×N, M = {ADS_ROWS}, bf16",
+        ylabel="time over the bare GEMM (labels: µs)",
+        ylim=(0, 2.5),
+    )
     axes.set_title(f"Linear and LayerNorm on {report['gpu']}")
     axes.legend(ncols=4, frameon=False, fontsize=8, loc="upper center")
     axes.spines[["top", "right"]].set_visible(False)

@@ -73,24 +73,20 @@ def peak_megabytes(contender):
     return (torch.cuda.max_memory_allocated() - before) / 1e6
 
 
+def judged(target, times, gpu):
+    value, bound, met = target.compute(times), target.bound(gpu), None
+    value = None if math.isnan(value) else round(value, 3)
+    if None not in (value, bound):
+        met = value <= bound if target.is_ceiling else value >= bound
+    return {"name": target.figure, "value": value, "target": bound, "met": met}
+
+
 def measure(case, gpu):
     trial = fresh_trial(case)
     check(trial)
     times = (wall_times if trial.host_bound else device_times)(trial.contenders)
     times |= {f"{name}, MB": peak_megabytes(trial.contenders[name]) for name in trial.weighed}
-    figures = []
-    for target in case.targets:
-        value = target.compute(times)
-        value = None if math.isnan(value) else round(value, 3)
-        bound = target.bound(gpu)
-        met = (
-            None
-            if None in (value, bound)
-            else value <= bound
-            if target.is_ceiling
-            else value >= bound
-        )
-        figures.append({"name": target.figure, "value": value, "target": bound, "met": met})
+    figures = [judged(target, times, gpu) for target in case.targets]
     times = {name: round(time, 1) for name, time in times.items()}
     return {
         "group": case.group,
