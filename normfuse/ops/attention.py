@@ -15,11 +15,13 @@ from normfuse.ops.attention_call import (
     plan,
 )
 from normfuse.ops.attention_launch import attend, attend_backward, row_values
+from normfuse.ops.sharding import shardable
 
 _DIFFERENTIABLE = 6
 _TENSORS = 8
 
 
+@shardable()
 def gdpa(
     q: Tensor,
     k: Tensor,
@@ -52,6 +54,7 @@ def gdpa(
     )
 
 
+@shardable()
 def flash_norm_attention(
     q: Tensor,
     k: Tensor,

@@ -107,9 +107,18 @@ def check_config(config: GemmConfig | None) -> None:
         raise TypeError(f"config is a {type(config).__name__}; it must be a GemmConfig or None")
 
 
+def is_dtensor(value: object) -> bool:
+    """By name, as importing the class takes a second."""
+    return type(value).__name__ == "DTensor"
+
+
 def _check_is_tensor(name: str, value: Tensor) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} is a {type(value).__name__}; it must be a torch.Tensor")
+    if is_dtensor(value):
+        raise TypeError(
+            f"{name} is a DTensor; an op takes all of its tensors so or none, and explain none"
+        )
     if value.layout != torch.strided or value.is_nested:
         layout = "nested" if value.is_nested else value.layout
         raise TypeError(f"{name} has layout {layout}; it must be a dense tensor, torch.strided")

@@ -13,10 +13,12 @@ from normfuse.ops.norm_backward import Incoming, Request, Saved, dtype_if, norm_
 from normfuse.ops.normalize import Wanted, prenorm_dtype
 from normfuse.ops.producer import Producer, ProducerBackward, produce_normalized
 from normfuse.ops.replay import replayable
+from normfuse.ops.sharding import shardable
 from normfuse.reference import Norm
 
 
 @replayable
+@shardable()
 def linear_norm(
     x: Tensor,
     weight: Tensor,

@@ -23,12 +23,14 @@ from normfuse.ops.projection import (
     project_lazily,
 )
 from normfuse.ops.regrouping import Needed, RegroupedBackward
+from normfuse.ops.sharding import shardable
 from normfuse.reference import Norm
 
 # Saving the unit rows leaves the norm's parameters to passes over the weights, cheap up to here.
 _WIDEST_FOLDED_NORM = 2048
 
 
+@shardable("weight2", "bias2")
 def linear_norm_linear(
     x: Tensor,
     weight1: Tensor,

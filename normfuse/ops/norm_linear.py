@@ -23,10 +23,12 @@ from normfuse.ops.projection import (
 )
 from normfuse.ops.regrouping import Needed, RegroupedBackward
 from normfuse.ops.replay import replayable
+from normfuse.ops.sharding import shardable
 from normfuse.reference import Norm
 
 
 @replayable
+@shardable("weight", "bias")
 def norm_linear(
     x: Tensor,
     weight: Tensor | Sequence[Tensor],

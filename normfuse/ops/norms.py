@@ -14,10 +14,12 @@ from normfuse.ops.layout import as_rows, with_shape
 from normfuse.ops.norm_backward import Incoming, Request, Saved, dtype_if, norm_backward
 from normfuse.ops.normalize import Wanted, normalize
 from normfuse.ops.replay import replayable
+from normfuse.ops.sharding import shardable
 from normfuse.reference import Norm
 
 
 @replayable
+@shardable()
 def rms_norm(
     x: Tensor,
     normalized_shape: int | Sequence[int],
@@ -26,11 +28,12 @@ def rms_norm(
 ) -> Tensor:
     """RMSNorm over the trailing `normalized_shape`. `eps=None` is fp32's, or fp64's."""
     return _norm(
-        x, normalized_shape, Norm("rms", weight, None, _default_eps(x) if eps is None else eps)
+        x, normalized_shape, Norm("rms", weight, None, default_eps(x) if eps is None else eps)
     )
 
 
 @replayable
+@shardable()
 def layer_norm(
     x: Tensor,
     normalized_shape: int | Sequence[int],
@@ -42,7 +45,7 @@ def layer_norm(
     return _norm(x, normalized_shape, Norm("layer", weight, bias, eps))
 
 
-def _default_eps(x: Tensor) -> float:
+def default_eps(x: Tensor) -> float:
     return torch.finfo(reference.statistics_dtype(checks.Inputs(x).dtype)).eps
 
 
@@ -84,7 +87,7 @@ def _plan(device: torch.device, dtype: torch.dtype, width: int) -> Explanation[A
 
 def _explain(call: Any) -> Explanation[Any]:
     is_rms = not hasattr(call, "bias")
-    eps = _default_eps(call.x) if is_rms and call.eps is None else call.eps
+    eps = default_eps(call.x) if is_rms and call.eps is None else call.eps
     norm = Norm("", call.weight, None if is_rms else call.bias, eps)
     inputs, shape = _check(call.x, call.normalized_shape, norm)
     return _plan(call.x.device, inputs.dtype, math.prod(shape))
