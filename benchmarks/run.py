@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 from benchmarks import report
 from benchmarks.timing import device_times, wall_times
 
-SUITES = ("linear_norm", "norm_linear", "training", "norms", "attention")
+SUITES = ("linear_norm", "norm_linear", "training", "norms", "attention", "models")
 _WARMING_BYTES = 8 << 30
 
 _FIRST_CALL = """

@@ -1,5 +1,9 @@
 """LayerNorm and RMSNorm, fused into a GEMM or attention kernel. Only `__all__` is public."""
 
+from normfuse import nn
+from normfuse.compiler.backend import backend
+from normfuse.compiler.fuse import NormReport
+from normfuse.compiler.report import Report, report
 from normfuse.config import AttentionConfig, GemmConfig
 from normfuse.heuristics import Explanation
 from normfuse.ops.attention import flash_norm_attention, gdpa
@@ -14,12 +18,17 @@ __all__ = [
     "AttentionConfig",
     "Explanation",
     "GemmConfig",
+    "NormReport",
+    "Report",
+    "backend",
     "explain",
     "flash_norm_attention",
     "gdpa",
     "layer_norm",
     "linear_norm",
     "linear_norm_linear",
+    "nn",
     "norm_linear",
+    "report",
     "rms_norm",
 ]

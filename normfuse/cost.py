@@ -83,14 +83,14 @@ def fused_time(problem: Problem, config: GemmConfig, gpu: Hardware) -> float:
     if exchange and overflow > 0:  # Every turn sweeps the whole weight, and waits for DRAM.
         traffic += turns * overflow
         cycles *= 1.12
-    memory = _streaming(traffic, gpu)
+    memory = streaming_time(traffic, gpu)
     helpers = (exchange == "grid") * _HELPER_LAUNCH
     if problem.folds:
-        helpers += 1.4 * _HELPER_LAUNCH * len(problem.widths) * (1 + problem.paired) + _streaming(
-            4 * problem.weight_rows * problem.depth, gpu
-        )
+        helpers += 1.4 * _HELPER_LAUNCH * len(problem.widths) * (
+            1 + problem.paired
+        ) + streaming_time(4 * problem.weight_rows * problem.depth, gpu)
     if problem.depth % 8:  # The operands are copied to rows that TMA can address.
-        helpers += 2 * _HELPER_LAUNCH + 3 * _streaming(_operand_bytes(problem), gpu)
+        helpers += 2 * _HELPER_LAUNCH + 3 * streaming_time(_operand_bytes(problem), gpu)
     return _GEMM_LAUNCH + _overlapped(cycles / _CYCLES_PER_MICROSECOND, memory) + helpers
 
 
@@ -102,16 +102,17 @@ def split_time(problem: Problem, gpu: Hardware) -> float:
     product_bytes = 2 * problem.rows * problem.weight_rows
     arithmetic = problem.rows * problem.depth * problem.weight_rows / rate
     time = _overlapped(
-        arithmetic, _streaming(_operand_bytes(problem) + product_bytes, gpu) / streaming_efficiency
+        arithmetic,
+        streaming_time(_operand_bytes(problem) + product_bytes, gpu) / streaming_efficiency,
     )
     time += _GEMM_LAUNCH * len(problem.widths) * (1 + problem.paired)
     if problem.scan:
-        time += _HELPER_LAUNCH + _streaming(4 * problem.rows * problem.depth, gpu)
+        time += _HELPER_LAUNCH + streaming_time(4 * problem.rows * problem.depth, gpu)
     if problem.reduces_rows or problem.activated or problem.input_bytes:
         tile_bytes = sum(problem.widths) * (problem.input_bytes + problem.output_bytes)
         if problem.output_bytes > 2 and not problem.input_bytes:
             tile_bytes -= 2 * sum(problem.widths)  # The product itself serves as an output.
-        time += _HELPER_LAUNCH + _streaming(product_bytes + problem.rows * tile_bytes, gpu)
+        time += _HELPER_LAUNCH + streaming_time(product_bytes + problem.rows * tile_bytes, gpu)
     return time
 
 
@@ -150,7 +151,7 @@ def _operand_bytes(problem: Problem) -> int:
     return 2 * problem.depth * (problem.rows + problem.weight_rows)
 
 
-def _streaming(nbytes: float, gpu: Hardware) -> float:
+def streaming_time(nbytes: float, gpu: Hardware) -> float:
     return nbytes / (gpu.bytes_per_microsecond * _ACHIEVED_BANDWIDTH)
 
 

@@ -24,11 +24,15 @@ class Hardware:
 
 H100 = Hardware((132, 66, 39, 30, 22, 17, 15, 15), 3.35e6)
 """Stands in where there is no GPU to ask."""
+IMAGINED_INDEX = 127
+"""The device index of an H100 that is not there, for plans that will never run."""
 
 
 @functools.cache
 def query(device_index: int) -> Hardware:
     """Ask the driver. Launches nothing."""
+    if device_index == IMAGINED_INDEX:
+        return H100
     from cuda.bindings import driver
 
     _checked(driver.cuInit(0))

@@ -47,7 +47,8 @@ def reason_for_torch(device: torch.device, dtype: torch.dtype, norm_width: int) 
     """Why the kernels cannot serve a call that computes in `dtype`, if they cannot."""
     if device.type != "cuda":
         return f"the tensors are on {device.type}, and the kernels need a Hopper GPU"
-    if torch.version.hip or torch.cuda.get_device_capability(device) != (9, 0):
+    is_real = device.index != hardware.IMAGINED_INDEX
+    if is_real and (torch.version.hip or torch.cuda.get_device_capability(device) != (9, 0)):
         return f"{torch.cuda.get_device_name(device)} is not a Hopper GPU"
     if dtype not in (torch.bfloat16, torch.float16):
         return f"the input is {dtype}, and the kernels take torch.bfloat16 or torch.float16"

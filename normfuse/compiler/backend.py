@@ -1,0 +1,41 @@
+"""`torch.compile(model, backend="normfuse")`."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch.fx import GraphModule
+
+from normfuse.compiler.fuse import Policy, fuse_norms
+from normfuse.ops import checks
+
+_REWRITE_ALL = "normfuse.rewrite_all"
+_log = logging.getLogger("normfuse")
+
+
+def backend(
+    graph: GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    """A `torch.compile` backend: rewrites norms and their neighbours, then calls Inductor.
+
+    `mode` and `options` are Inductor's. One more option, `"normfuse.rewrite_all": True`, makes
+    every rewrite that is correct, on any device and whether or not it promises a gain.
+    """
+    from torch import _TorchCompileInductorWrapper
+
+    options = dict(options or {})
+    rewrite_all = options.pop(_REWRITE_ALL, False)
+    checks.check_flag(_REWRITE_ALL, rewrite_all)
+    for option in options:
+        if option.startswith("normfuse"):
+            raise ValueError(f"options has {option!r}; allowed: {_REWRITE_ALL!r}, and Inductor's")
+    inductor = _TorchCompileInductorWrapper(mode, options, None)
+    norms = fuse_norms(graph, Policy(rewrite_all))
+    compiled: Callable[..., Any] = inductor(graph, example_inputs)
+    for norm in norms:
+        _log.info("normfuse: %s", norm)
+    return compiled

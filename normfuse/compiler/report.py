@@ -1,0 +1,123 @@
+"""`report`: what the backend would do to a model."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.fx import GraphModule
+
+from normfuse.compiler.fuse import NormReport, Policy, fuse_norms
+
+
+@dataclass(frozen=True)
+class Report:
+    """Its `str` is a table."""
+
+    norms: tuple[NormReport, ...]
+    graph_breaks: tuple[str, ...]
+    uncaptured: tuple[str, ...]
+    """The modules that ran outside every graph, where the backend cannot see their norms."""
+
+    def __str__(self) -> str:
+        rows = [("Norm", "Kind", "Op", "Route", "Rewritten", "Reason")]
+        rows += (
+            (n.name, n.kind, n.op or "-", n.route or "-", "yes" if n.rewritten else "no", n.reason)
+            for n in self.norms
+        )
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        matched, rewritten = (
+            sum(map(bool, [getattr(n, field) for n in self.norms])) for field in ("op", "rewritten")
+        )
+        lines.append(f"{len(self.norms)} norms, {matched} matched, {rewritten} rewritten")
+        lines += (f"Graph break: {reason}" for reason in self.graph_breaks)
+        lines += (f"Not captured: {name}" for name in self.uncaptured)
+        return "\n".join(lines)
+
+    def __repr__(self) -> str:
+        return f"<Report of {len(self.norms)} norms>"  # A notebook has just printed the table.
+
+
+def report(model: Callable[..., Any], /, *inputs: Any, **keyword_inputs: Any) -> Report:
+    """Print and return what `backend="normfuse"` would do with each of the model's norms.
+
+    Runs the model once, unchanged, and then restores its buffers and the random state. For tensors
+    that are not on a GPU it answers for an H100 in bf16. Like `torch._dynamo.explain`, it clears
+    Dynamo's caches, so models that were compiled before will compile again.
+    """
+    if not callable(model):
+        raise TypeError(f"model is a {type(model).__name__}; it must be a module or a function")
+    from torch._dynamo.utils import graph_break_reasons
+
+    model = getattr(model, "_orig_mod", model)
+    owner = getattr(model, "__self__", model)
+    root = owner if isinstance(owner, nn.Module) else nn.Module()
+    norms: list[NormReport] = []
+
+    def collect(graph: GraphModule, _: Any) -> Callable[..., Any]:
+        norms.extend(fuse_norms(graph, Policy(rewrite_all=False, only_report=True)))
+        return graph.forward
+
+    torch.compiler.reset()
+    try:
+        with _state_restored(root), _modules_run_eagerly(root) as eager:
+            torch.compile(model, backend=collect)(*inputs, **keyword_inputs)
+        breaks = dict.fromkeys(map(_describe_break, graph_break_reasons))
+    finally:
+        torch.compiler.reset()
+    result = Report(tuple(norms), tuple(breaks), tuple(_outermost(root, "", eager)))
+    print(result)
+    return result
+
+
+def _describe_break(found: Any) -> str:
+    reason = str(found.reason).strip().splitlines()[0]
+    places = [f" ({Path(frame.filename).name}:{frame.lineno})" for frame in found.user_stack]
+    return reason + "".join(places[-1:])
+
+
+@contextmanager
+def _state_restored(root: nn.Module) -> Iterator[None]:
+    buffers = [(buffer, buffer.clone()) for buffer in root.buffers()]
+    devices = range(torch.cuda.device_count() * torch.cuda.is_initialized())
+    try:
+        with torch.random.fork_rng(devices):
+            yield
+    finally:
+        for buffer, saved in buffers:
+            if not buffer.is_meta and not torch.equal(buffer, saved):
+                buffer.data.copy_(saved)
+
+
+@contextmanager
+def _modules_run_eagerly(root: nn.Module) -> Iterator[set[nn.Module]]:
+    """Dynamo replaces the code that it captures, so calls of the original code show the rest."""
+    forwards = {getattr(type(module).forward, "__code__", None) for module in root.modules()}
+    originals = {id(code) for code in forwards}
+    seen: set[nn.Module] = set()
+
+    def notice(frame: Any, event: str, _: Any) -> None:
+        if event == "call" and id(frame.f_code) in originals:
+            seen.add(frame.f_locals.get("self"))
+
+    earlier = sys.getprofile()
+    sys.setprofile(notice)
+    try:
+        yield seen
+    finally:
+        sys.setprofile(earlier)
+
+
+def _outermost(module: nn.Module, path: str, eager: set[nn.Module]) -> Iterator[str]:
+    """The largest modules in which every layer that has parameters ran eagerly."""
+    layers = [each for each in module.modules() if each._parameters and not each._modules]
+    if layers and eager.issuperset(layers):
+        yield path or type(module).__name__
+    else:
+        for name, child in module.named_children():
+            yield from _outermost(child, f"{path}.{name}".lstrip("."), eager)

@@ -1,0 +1,13 @@
+"""The ops as modules. Only `__all__` is public."""
+
+from normfuse.nn.fused import FlashNormAttention, LinearNorm, LinearNormLinear, NormLinear
+from normfuse.nn.norms import LayerNorm, RMSNorm
+
+__all__ = [
+    "FlashNormAttention",
+    "LayerNorm",
+    "LinearNorm",
+    "LinearNormLinear",
+    "NormLinear",
+    "RMSNorm",
+]
