@@ -7,7 +7,8 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils._pytree import tree_map_only
+from torch import nn
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import normfuse
 from tests.compiling import REWRITE_ALL, Rewriter, assert_same, results
@@ -58,6 +59,7 @@ NORMS = {
     "F.layer_norm": lambda x, g, b: F.layer_norm(x, (N,), g, b, eps=0.1),
     "affine outside": lambda x, g, b: b + g * torch.layer_norm(x, [N]),
     "F.rms_norm": lambda x, g, b: F.rms_norm(x, (N,), weight=g),
+    "normfuse's": lambda x, g, b: normfuse.layer_norm(x, N, g, b),
     "Llama": lambda x, g, b: g * (x * torch.rsqrt(mean(x.pow(2)) + 0.1)).to(x.dtype),
     "Gemma": lambda x, g, b: (x * (0.1 + mean(x * x)).rsqrt() * (1 + g)).type_as(x),
     "divided": lambda x, g, b: x / (mean(x.square()) + 0.1).sqrt() * g + b,
@@ -165,6 +167,12 @@ def olmo_style(x, r, w, g):
     return r + rms(F.linear(x, w), g)
 
 
+def patches(x, w1, w2):
+    x = x[:, : x.shape[1] // 2]
+    x = (x[:, None] + x[:, :, None]).flatten(1, 2)
+    return F.linear(rms(F.linear(x, w1) + x).view(-1, N), w2)
+
+
 def three_linears(x, w1, w2, w3):
     return F.linear(rms(F.linear(rms(F.linear(x, w1)), w2)), w3)
 
@@ -182,6 +190,7 @@ def checkpointed(x, r, w1, w2, b1, b2):
         (qkv_with_late_weights, [AFTER], set()),
         (olmo_style, [BEFORE], {"post_residual"}),
         (lambda x, w: x + F.linear(rms(x), w), [AFTER], {"return_prenorm"}),
+        (patches, [CHAIN], {"residual"}),
         (three_linears, [CHAIN, AFTER], set()),
         (checkpointed, [CHAIN], {"residual", "activation", "return_prenorm"}),
     ],
@@ -234,6 +243,35 @@ def test_an_obstacle_leaves_the_other_side_fused(obstacle, side):
     assert ops_of(model, fullgraph=obstacle != "hook") == [AFTER if side == "before" else BEFORE]
 
 
+@pytest.mark.parametrize("hooked_layer", range(3))
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward"])
+def test_module_hooks_see_and_change_what_they_did(kind, hooked_layer):
+    model = nn.Sequential(nn.Linear(N, N), nn.LayerNorm(N), nn.Linear(N, N)).double()
+    seen = []
+
+    def hook(module, *values):
+        first = tree_leaves(values[0 if kind == "full_backward" else -1])[0]
+        seen.append(first.detach())
+        return first.tanh() if kind == "forward" else (first.tanh(),)
+
+    getattr(model[hooked_layer], f"register_{kind}_hook")(hook)
+    rewriter, inputs = Rewriter(), {"input": torch.randn(5, N, dtype=torch.float64)}
+    found = results(torch.compile(model, backend=rewriter), inputs, model.parameters())
+    assert_same([*found, seen.pop()], [*results(model, inputs, model.parameters()), *seen], 1e-9)
+
+
+def test_inference_mode_keeps_writes_in_sight():
+    def model(x, w1, w2):
+        h = rms(F.linear(x, w1))
+        F.relu(h, inplace=True)
+        return F.linear(rms(F.linear(h, w2)), w1)
+
+    rewriter, inputs = Rewriter(), inputs_for(model)
+    with torch.inference_mode():
+        assert_same([torch.compile(model, backend=rewriter)(**inputs)], [model(**inputs)], 1e-9)
+    assert rewriter.ops == {BEFORE: 1, CHAIN: 1}
+
+
 def weight_changes_between(x, w):
     weight, h = w.detach().clone(), rms(x)
     weight.mul_(2)
@@ -254,6 +292,13 @@ def gradient_stops_between(x, w1, w2):
     return y, h
 
 
+def gradient_resumes_between(x, w):
+    h = rms(x)
+    with torch.no_grad():
+        table = x.cos()
+    return F.linear(h, w) * table
+
+
 def sum_is_needed_early(x, r, w1, w2):
     z = F.linear(x, w1) + r
     gain = z.mean((0, 1))
@@ -266,6 +311,7 @@ def sum_is_needed_early(x, r, w1, w2):
         (weight_changes_between, []),
         (residual_changes_between, []),
         (gradient_stops_between, [BEFORE]),
+        (gradient_resumes_between, [AFTER]),
         (sum_is_needed_early, [AFTER]),
         (lambda x, r, w: (y := F.linear(x, w), rms(y + r)), []),
         (lambda x, r, w: rms(F.linear(x, w) + r[:1]), []),

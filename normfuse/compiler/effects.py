@@ -21,10 +21,9 @@ _HOOKS = ("register_hook", "retain_grad", "retain_grad_")
 
 
 class Mode(NamedTuple):
-    """What the graph has switched on or off since its start."""
-
+    grad_enabled: bool
     autocasts: tuple[tuple[Any, ...], ...] = ()
-    grad_enabled: bool | None = None
+    """Those that the graph itself has entered."""
     other_changes: int = 0
 
     @contextmanager
@@ -32,8 +31,7 @@ class Mode(NamedTuple):
         with ExitStack() as stack:
             for arguments in self.autocasts:
                 stack.enter_context(torch.autocast(*arguments))
-            if self.grad_enabled is not None:
-                stack.enter_context(torch.set_grad_enabled(self.grad_enabled))
+            stack.enter_context(torch.set_grad_enabled(self.grad_enabled))
             yield
 
     def after(self, node: Node) -> "Mode":

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import torch
 from torch.fx import Graph, GraphModule, Node
 
 from normfuse.compiler import nodes
@@ -39,7 +40,7 @@ def fuse_norms(module: GraphModule, policy: Policy, mode: Mode | None = None) ->
     graph = _copy(module.graph) if policy.only_report else module.graph
     sizes = Sizes(graph)
     sizes.detach_from_tensors()
-    effects = Effects(graph, mode or Mode())
+    effects = Effects(graph, mode or Mode(torch.is_grad_enabled()))
     reports: list[NormReport] = []
     for node in list(graph.nodes):
         if node._erased:

@@ -59,7 +59,7 @@ def linear_at(node: Any) -> FoundLinear | None:
 
 
 def linear_before(norm: FoundNorm) -> Before:
-    z: Any = origin(norm.x)
+    z: Node = origin(norm.x)
     if linear := linear_at(z):
         return Before(linear, None, z)
     reason = f"its input comes from {_describe(z)}"
@@ -70,7 +70,7 @@ def linear_before(norm: FoundNorm) -> Before:
                 reason = f"its input comes from {_describe(origin(branch))}"
         elif not all(has_shape_of(z, term) for term in (branch, residual)):
             reason = "the sum before it broadcasts"
-        elif nodes.sole_reader(linear.out) is not z:
+        elif set(nodes.readers(linear.out)) != {z}:
             reason = "the linear layer before it has other users"
         else:
             return Before(linear, residual, z)

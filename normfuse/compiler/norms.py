@@ -65,6 +65,7 @@ def _uncast(node: Any) -> Any:
 
 
 def _called(node: Node) -> FoundNorm | None:
+    kind: Any
     if name(node) == "layer_norm" and (
         given := arguments(
             node, "input", "normalized_shape", weight=None, bias=None, eps=1e-5, cudnn_enable=True
@@ -76,6 +77,8 @@ def _called(node: Node) -> FoundNorm | None:
     ):
         kind, bias, (x, shape, weight, eps) = "rms", None, given
         eps = torch.finfo(statistics_dtype(example(x).dtype)).eps if eps is None else eps
+    elif name(node) == "normfuse.norm.default":  # Dynamo traces our own norms down to this op.
+        shape, (x, kind, weight, bias, eps, _) = [-1], node.args
     else:
         return None
     eps, dimensions = number(eps), len(example(shape))

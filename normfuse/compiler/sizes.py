@@ -8,6 +8,13 @@ from torch.fx import Graph, Node
 
 from normfuse.compiler.nodes import example, name
 
+_OPERATORS: dict[str, Any] = {
+    "Add": operator.add,
+    "Mul": operator.mul,
+    "Pow": operator.pow,
+    "FloorDiv": operator.floordiv,
+}
+
 
 def hint(size: Any) -> int | None:
     """The size in the call that is being compiled. One that depends on data has none."""
@@ -44,15 +51,14 @@ class Sizes:
     def _can_build(self, term: Any) -> bool:
         if term.is_Integer or term in self._known:
             return True
-        return bool(term.is_Add or term.is_Mul) and all(map(self._can_build, term.args))
+        return type(term).__name__ in _OPERATORS and all(map(self._can_build, term.args))
 
     def _build(self, term: Any) -> Node | int:
         if term.is_Integer or term in self._known:
             return int(term) if term.is_Integer else self._known[term]
         total, *rest = map(self._build, term.args)
         for part in rest:
-            combine = operator.add if term.is_Add else operator.mul
-            total = self._graph.call_function(combine, (total, part))
+            total = self._graph.call_function(_OPERATORS[type(term).__name__], (total, part))
         return total
 
 
