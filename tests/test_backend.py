@@ -376,6 +376,25 @@ def test_the_attention_block(spelling, dynamic):
     assert ops_of(block, dynamic=dynamic) == ["flash_norm_attention"] * (spelling in ATTENTIONS)
 
 
+def test_rows_outside_every_sequence_keep_their_values():
+    offsets = torch.tensor([0, 4, 4, 11])
+
+    def block(q, k, v):
+        u = F.layer_norm(q, (N,))
+        attended = normfuse.gdpa(u.view(-1, 2, 8), heads(k), heads(v), cu_seqlens_q=offsets)
+        return rms(attended.view_as(u) + u) + q
+
+    assert ops_of(block) == []
+
+
+def test_an_fp32_bias_under_autocast_keeps_its_precision():
+    def model(x, w1, w2, b):
+        with torch.autocast("cpu", torch.bfloat16):
+            return F.linear(F.layer_norm(x @ w1 + (b + 1000), (N,)), w2)
+
+    assert ops_of(model, tolerance=0.02, dtype=torch.float32) == [AFTER]
+
+
 def llama_norm(x, g):
     wide = x.to(torch.float32)
     return g * (wide * torch.rsqrt(mean(wide.pow(2)) + 1e-5)).to(x.dtype)

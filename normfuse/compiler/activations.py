@@ -9,7 +9,7 @@ from torch.fx import Node, map_arg
 from normfuse.compiler import nodes
 from normfuse.reference import POINTWISE
 
-# No comparison or clamp is among them, so a function cannot differ only between the probes.
+# No comparison or clamp is among them: either could act only where no probe falls.
 _OPERATIONS = (
     *("add", "sub", "mul", "div", "neg", "pow", "square", "tanh", "erf", "sigmoid"),
     *("gelu", "relu", "leaky_relu", "silu", "hardswish"),
@@ -18,8 +18,7 @@ _OPERATIONS = (
 
 def activation_after(start: Node) -> tuple[str, Node] | None:
     """The name and last node of an activation that is all that reads `start`."""
-    inside, unread = [start], set(start.users)
-    found = None
+    unread, found = set(start.users), None
     with torch._C.DisableTorchFunction(), torch._subclasses.fake_tensor.unset_fake_temporarily():
         x = _probes()
         values = {start: x}
@@ -28,7 +27,6 @@ def activation_after(start: Node) -> tuple[str, Node] | None:
             if (value := _evaluate(node, values)) is None:
                 break
             values[node] = value
-            inside.append(node)
             unread.remove(node)
             if not unread and not nodes.passes_on(node) and (known := _identify(x, value)):
                 found = known, node

@@ -78,9 +78,10 @@ def _gdpa(node: Node) -> FoundAttention | None:
     if name(call) != "normfuse.attention.default" or index != 0:
         return None
     u, k, v, *_, q_offsets, k_offsets, activations, scale, eps, pinned, _ = call.args
-    if eps is not None or pinned is not None:
+    # The fused op zeroes rows outside every sequence, which the norms around `gdpa` do not.
+    if eps is not None or pinned is not None or q_offsets is not None:
         return None
-    options = {"k": k, "v": v, "cu_seqlens_q": q_offsets, "cu_seqlens_k": k_offsets}
+    options = {"k": k, "v": v, "cu_seqlens_k": k_offsets}
     names = tuple(activations.split(","))
     options |= {"activation": names if len(names) > 1 else names[0], "scale": number(scale)}
     return FoundAttention(u, example(u).shape, options)

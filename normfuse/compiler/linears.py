@@ -51,7 +51,9 @@ def linear_at(node: Any) -> FoundLinear | None:
             nodes.is_tensor(product) and nodes.is_vector_for(bias, product) and linear_at(product)
         )
         if inner and not inner.bias and len(product.users) == 1:
-            return inner._replace(bias=bias, out=node)
+            # A bias that widens the sum would lose its precision inside the linear layer.
+            widens = example(node).dtype != example(product).dtype
+            return None if widens else inner._replace(bias=bias, out=node)
     if found is None or (found.bias and not nodes.is_vector_for(found.bias, node)):
         return None
     weight = found.weight.source if isinstance(found.weight, Viewed) else found.weight

@@ -160,9 +160,8 @@ class Rewrite:
         except (TypeError, ValueError) as error:
             raise NoMatch(str(error)) from None
         extras = (node for flag, node in self.candidate.extras.items() if flag in self.arguments)
-        for node, new in zip(
-            chain(self.candidate.results, extras), tree_leaves(outputs), strict=True
-        ):
+        replaced = chain(self.candidate.results, extras)
+        for node, new in zip(replaced, tree_leaves(outputs), strict=True):
             if new.dtype != example(node).dtype:
                 raise NoMatch(f"`{node.name}` is {example(node).dtype}, and would be {new.dtype}")
         return outputs
