@@ -41,6 +41,8 @@ class Trial:
     host_bound: bool = False
     weighed: tuple[str, ...] = ()
     """The contenders whose peak memory is measured too, as `"name, MB"`."""
+    exact: torch.Tensor | None = None
+    """The result's first rows in fp32. Given these, the accuracy rule takes the match's place."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,8 @@
 """Hugging Face models with random weights, under the backend and under plain `torch.compile`.
 
-Each has four layers and no vocabulary head, which would swamp so few.
+Each has four layers and no vocabulary head, which would swamp so few. Attention is PyTorch's, with
+no mask tensor, as in eager mode. When compiled, transformers makes one even for unpadded input, and
+that sends BERT and ViT to an fp32 attention that takes most of their time.
 """
 
 import copy
@@ -37,19 +39,32 @@ def without_norms(model):
     return bare
 
 
-def compare(family, settings, training):
+def build(family, settings):
     import transformers
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+    transformers.AttentionInterface.register("unmasked", sdpa_attention_forward)
     config = transformers.AutoConfig.for_model(family, num_hidden_layers=_LAYERS, **settings)
-    with torch.device("cuda"):
-        model = transformers.AutoModel.from_config(config, dtype=torch.bfloat16)
+    model = transformers.AutoModel.from_config(
+        config, dtype=torch.bfloat16, attn_implementation="unmasked"
+    )
     model.pooler = None
+    return model
+
+
+def compare(family, settings, training):
+    with torch.device("cuda"):
+        model = build(family, settings).eval()
+    config = model.config
     if family == "vit":
         x = randn(_IMAGES, 3, config.image_size, config.image_size)
     else:
         x = torch.randint(config.vocab_size, (_BATCH, _LENGTH), device="cuda")
     with torch.no_grad():
-        grad = torch.randn_like(model(x).last_hidden_state)
+        first = x[:1].float() if x.is_floating_point() else x[:1]
+        exact = copy.deepcopy(model).float()(first).last_hidden_state
+    grad = randn(len(x), *exact.shape[1:])
+    drops_out = training and any(isinstance(m, nn.Dropout) and m.p for m in model.modules())
 
     def contender(model, backend):
         compiled = torch.compile(model.train(training), backend=backend, dynamic=False)
@@ -70,12 +85,12 @@ def compare(family, settings, training):
         "torch.compile": contender(model, "inductor"),
         "no norms": contender(without_norms(model), "inductor"),
     }
-    return Trial(contenders, "backend", "torch.compile")
+    return Trial(contenders, "backend", "torch.compile", exact=None if drops_out else exact)
 
 
 def cases():
     ceiling = Target("× at most", lambda times: times["torch.compile"] / times["no norms"], None)
     for group in ("inference", "step"):
         for name, model in MODELS.items():
-            build = partial(compare, *model, group == "step")
-            yield Case(group, name, build, (within("torch.compile", 1), ceiling))
+            trial = partial(compare, *model, group == "step")
+            yield Case(group, name, trial, (within("torch.compile", 1), ceiling))

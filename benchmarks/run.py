@@ -60,6 +60,11 @@ def check(trial):
     if trial.agrees_with is None:
         return
     ours, theirs = (tree_leaves(trial.contenders[n](0)) for n in ("normfuse", trial.agrees_with))
+    if (exact := trial.exact) is not None:
+        error, rival = ((result[: len(exact)] - exact).norm() for (result,) in (ours, theirs))
+        if not error <= 2 * rival + 1e-3 * exact.norm():
+            raise AssertionError(f"normfuse is off by {error:.3g}, and its rival by {rival:.3g}")
+        return
     for actual, expected in zip(ours, theirs, strict=True):
         error = (actual - expected).norm(dtype=torch.float32) / expected.norm(dtype=torch.float32)
         if not error < 0.015:
