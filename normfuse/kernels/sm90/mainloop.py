@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import cutlass.cute as cute
-from cutlass import Float32, Int32
+from cutlass import AddressSpace, Float32, Int32
 from cutlass.cute.nvgpu import OperandMajorMode, warp, warpgroup
 
 from normfuse.config import TILE_K
-from normfuse.kernels.control import only_if, runtime_range
-from normfuse.kernels.fragment import DTYPES, columns_below
+from normfuse.kernels.control import only_if, opaque, runtime_range
+from normfuse.kernels.fragment import DTYPES, Fragment, columns_below
 from normfuse.kernels.fusion import Piece
 from normfuse.kernels.sm90.spec import GemmSpec
 from normfuse.kernels.sm90.stages import Stages, Step
@@ -38,11 +38,14 @@ class MainLoop:
         self._tCrW = mma.make_fragment_B(mma.get_slice(0).partition_B(stages.sW))
         self._accumulator_shape = mma.partition_shape_C((64 * config.strips, config.tile_n))
         if scans:
-            atom = cute.make_copy_atom(
+            self._x_atom = cute.make_copy_atom(
                 warp.LdMatrix8x8x16bOp(spec.x_transposed, 4), sX.element_type
             )
-            self._x_copy = cute.make_tiled_copy_A(atom, mma)
-            self._tXsX = self._x_copy.get_slice(cute.arch.thread_idx()[0] % 128).partition_S(sX)
+            copy = cute.make_tiled_copy_A(self._x_atom, mma)
+            tXsX = copy.get_slice(cute.arch.thread_idx()[0] % 128).partition_S(sX)
+            self._x_addresses = [
+                _swizzled(tXsX[None, 0, piece, 0].iterator.toint()) for piece in range(_PIECES)
+            ]
             self._x_shape = mma.partition_shape_A((64 * config.strips, TILE_K))
         else:
             self._tCrX = mma.make_fragment_A(mma.get_slice(0).partition_A(sX))
@@ -99,6 +102,14 @@ class MainLoop:
                 warpgroup.wait_group(1)
                 stages.release(stages.step(turn, k - 1))
 
+    def _read_x(self, step: Step, strip: int, piece: int) -> Fragment:
+        dtype, rows = DTYPES[self._spec.dtype], step.stage * self._spec.config.tile_m + strip * 64
+        address = self._x_addresses[piece] + rows * (2 * TILE_K)
+        source = cute.make_ptr(dtype, address, AddressSpace.smem, assumed_align=16)
+        registers = cute.make_rmem_tensor((8,), dtype)
+        cute.copy(self._x_atom, cute.make_tensor(source, (8,)), registers)
+        return registers.load().reshape((2, 2, 2))
+
     def _multiply_from_registers(
         self, accumulator: cute.Tensor, turn: Int32, hand_over: Callable[[], None]
     ) -> list[Any]:
@@ -106,27 +117,24 @@ class MainLoop:
         tCrX = cute.make_rmem_tensor(self._x_shape, DTYPES[spec.dtype])
 
         def read(step: Step, piece: int, columns: int) -> list[Piece]:
-            target = self._x_copy.retile(tCrX)[None, None, piece]
-            cute.copy(self._x_copy, self._tXsX[None, None, piece, step.stage], target)
             left = columns - piece * _MMA_K
             inside = None if left >= _MMA_K else columns_below(left, _MMA_K)
             vector = stages.read_vector(step, piece * _MMA_K, _MMA_K)
-            strips = [tCrX[None, strip, piece].load().reshape((2, 2, 2)) for strip in self._strips]
-            return [Piece(values, inside, vector) for values in strips]
+            return [Piece(self._read_x(step, s, piece), inside, vector) for s in self._strips]
 
         for k, first, columns in self._steps():
             step = stages.step(turn, k)
             stages.wait(step)
             with only_if(k == spec.k_steps - 1):
                 hand_over()
+            # All at once: beside WGMMA a read takes over 100 cycles, which only the first exposes.
+            views = [read(step, piece, columns) for piece in range(_PIECES)]
             if first:
-                leading = [read(step, piece, columns) for piece in range(_PIECES)]
-                scans = [spec.fusion.start_scan(strip) for strip in zip(*leading, strict=True)]
+                scans = [spec.fusion.start_scan(strip) for strip in zip(*views, strict=True)]
             # One half of the step multiplies while the other half's registers are filled.
             for half in (range(_PIECES // 2), range(_PIECES // 2, _PIECES)):
                 for piece in half:
-                    views = leading[piece] if first else read(step, piece, columns)
-                    for strip, view in enumerate(views):
+                    for strip, view in enumerate(views[piece]):
                         operand = tCrX[None, strip, piece]
                         operand.store(scans[strip].visit(view).reshape(operand.shape))
                 warpgroup.fence()
@@ -137,3 +145,8 @@ class MainLoop:
                 if half.start == 0 and not first:
                     stages.release(stages.step(turn, k - 1))
         return scans
+
+
+def _swizzled(address: Int32) -> Int32:
+    """Done once, by hand. The DSL would redo it in each K step, where instructions are dear."""
+    return opaque(address ^ ((address >> 3) & 0x70))
