@@ -68,7 +68,8 @@ def compile_object(spec: Spec, *, forbid_spills: bool = False) -> bytes:
         options = f"{_OPTIONS} {_SPILLS_ARE_ERRORS}" if forbid_spills else _OPTIONS
         path = Path(folder, "kernel.o")
         cute.compile(function, *arguments, options=options).export_to_c(str(path), _SYMBOL)
-        return add_yields(path.read_bytes())
+        code = path.read_bytes()
+        return add_yields(code) if getattr(spec, "wants_yields", True) else code
 
 
 def kernel(spec: Spec) -> Kernel:

@@ -113,6 +113,7 @@ def test_attention_does_not_spill(activations, heads, head_size, norm_dtypes):
         ("short", 4, 128, ["gelu_tanh"], True),
         ("short", 8, 128, ["gelu"], True),
         ("short", 4, 128, ["softmax"], False),
+        ("queries", 4, 128, ["gelu_tanh"], True),
         ("queries", 7, 64, ["silu", "relu2"], True),
         ("queries", 6, 32, ["gelu"], True),
         ("keys", 4, 128, ["gelu"], False),

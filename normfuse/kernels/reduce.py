@@ -98,7 +98,7 @@ class ClusterExchange:
         self._round = Variable(Int32(0))
 
     def gather(self, values: Sequence[Fragment]) -> Iterator[list[Fragment]]:
-        """Every peer's `values`, in column order."""
+        """Every peer's `values`, in column order. Sends at once, and waits on the first `next`."""
         count = self._round.value
         self._round.value = count + 1
         buffer = 2 * self._warp + (count & 1)
@@ -113,11 +113,14 @@ class ClusterExchange:
             with only_if(first + QUAD <= self._peers or lane < self._peers - first):
                 rank = self._first_rank + first + lane
                 cute.arch.store_async_dsmem(slot, words, self._arrived[buffer], rank)
-        self._arrived.wait(buffer, (count >> 1) & 1)
 
-        for peer in range(self._peers):
-            message = self._inbox[None, quad, peer, buffer].load()
-            yield _unflatten([message[i] for i in range(len(words))])
+        def receive() -> Iterator[list[Fragment]]:
+            self._arrived.wait(buffer, (count >> 1) & 1)
+            for peer in range(self._peers):
+                message = self._inbox[None, quad, peer, buffer].load()
+                yield _unflatten([message[i] for i in range(len(words))])
+
+        return receive()
 
 
 class GridExchange:

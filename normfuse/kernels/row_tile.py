@@ -37,8 +37,16 @@ class RowTile:
         return zip(self._counts, parts, strict=True)
 
     def reduce_rows(self, *lane_sums: Fragment) -> list[Fragment]:
+        return list(self.start_reduction(*lane_sums))
+
+    def start_reduction(self, *lane_sums: Fragment) -> Iterator[Fragment]:
+        """Work that is done before taking the totals hides the exchange."""
         parts = self.gather_rows(*(quad_reduce(partial) for partial in lane_sums))
-        _, totals = next(parts)
-        for _, part in parts:
-            totals = [total + value for total, value in zip(totals, part, strict=True)]
-        return totals
+
+        def finish() -> Iterator[Fragment]:
+            _, totals = next(parts)
+            for _, part in parts:
+                totals = [total + value for total, value in zip(totals, part, strict=True)]
+            yield from totals
+
+        return finish()

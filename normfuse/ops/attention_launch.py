@@ -121,6 +121,7 @@ def _describe(call: Call, config: AttentionConfig, stats: Tensor | None) -> tupl
         tuple(None if t is None else _OFFSET_NAMES[t.dtype] for t in call[6:8]),
         None if call.eps is None else norm_dtypes,
         stats is not None,
+        call.scale != 1,
         call.q.get_device(),
     )
 

@@ -127,11 +127,13 @@ class AttentionBackward:
     ) -> None:
         backward, spec, warp = self.backward, self.spec, cute.arch.warp_idx()
         tma, given, block = Tensors(*descriptors), Tensors(*tensors), cute.arch.block_idx()[0]
+        scale = scale if spec.scales else Float32(1)
         team, rank = block // spec.team_size, block % spec.team_size
         buffers = Buffers(backward, SmemAllocator(), given, rank, eps)
 
         def jobs() -> Iterator[Job]:
-            return (key_jobs if backward.by_keys else query_jobs)(given.plan, team, batch)
+            for job in (key_jobs if backward.by_keys else query_jobs)(given.plan, team, batch):
+                yield job._replace(key_tiles=Int32(1)) if backward.sweep == "short" else job
 
         def items() -> Iterator[planning.Item]:
             return (item for job in jobs() for item in job.items())

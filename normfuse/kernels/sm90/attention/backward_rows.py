@@ -19,6 +19,7 @@ from normfuse.kernels.reduce import lane_sums, quad_reduce
 from normfuse.kernels.sm90.attention.attend import SharedRows, TileAttention
 from normfuse.kernels.sm90.attention.buffers import KeyStages, SlotBarriers
 from normfuse.kernels.sm90.attention.jobs import two_passes
+from normfuse.kernels.sm90.attention.kept_slopes import KeptSlopes
 from normfuse.kernels.sm90.attention.key_gradients import Handoff
 from normfuse.kernels.sm90.attention.norms import NormGradients
 from normfuse.kernels.sm90.attention.plan import Item
@@ -31,6 +32,7 @@ from normfuse.kernels.sm90.roles import synchronize_warpgroup
 _SLOTS = 2
 """Slot `s` is the tiles `2 * s`, for `q`, and `2 * s + 1`, for `grad_out`. Two more follow."""
 _U_TILE, _GRAD_Z_TILE = 2 * _SLOTS, 2 * _SLOTS + 1
+_RSTD, _MEAN = range(2)
 
 
 class Buffers:
@@ -118,35 +120,38 @@ class RowWarpgroup:
             SharedRows(spec, buffers.tiles, tile)
             for tile in (2 * slot, 2 * slot + 1, *buffers.operand_tiles(slot))
         )
-        u = self._rebuild_u(self._norms) if self._norms else None
+        if self._backward.keeps_slopes:
+            for is_short in (True,) if self._backward.sweep == "short" else (True, False):
+                with only_if((item.key_tiles == 1) == is_short):
+                    self._compute(item._replace(key_tiles=Int32(1)) if is_short else item, is_short)
+        else:
+            self._compute(item, False)
 
-        grad_u, softmax = None, self._staged_softmax_rows()
+    def _compute(self, item: Item, keeps_slopes: bool) -> None:
+        spec, buffers = self._spec, self._buffers
+        u = self._rebuild_u(self._norms) if self._norms else None
+        grad_u = None
         if not self._backward.by_keys:
             grad_u = HeadRegisters(spec, Float32)
             grad_u.all.fill(0)
-        visit = item
-        if self._backward.recomputes_output:
-            first_visit, visit = two_passes(item)
-            softmax = self._through_output(first_visit, u, grad_u)
 
-        state = buffers.keys, buffers.handoff, buffers.first_head, self._u, self._grad_z
-        grad_scale = self._scale
-        if spec.is_softmax and not self._backward.by_keys:
-            # A lone key's weight is constant, but the terms that say so cancel only to rounding.
-            grad_scale = Float32(cutlass.select_(item.k_length == 1, Float32(0), grad_scale))
-        gradients = TileGradients(spec, *state, softmax, grad_u, self._scale, grad_scale)
-        gives = self._backward.sweep != "queries" or item.key_tiles == 1
-        for first_slot, count in buffers.keys.visit(visit, self._key_cursor):
-            gradients.add_keys(first_slot, count, gives)
+        if keeps_slopes:
+            self._attend_once(item, u, grad_u)
+        elif self._backward.recomputes_output:
+            first_visit, second_visit = two_passes(item)
+            self._through_keys(second_visit, self._through_output(first_visit, u, grad_u), grad_u)
+        else:
+            buffers.slots.free_previous(0, self._slot_cursor)
+            self._through_keys(item, self._staged_softmax_rows(), grad_u)
         if grad_u:
             self._store_grad_q(item, [grad_u.chunk(c).load() for c in range(spec.chunks)])
 
-    def _unit(self, chunk: int) -> Fragment:
-        rstd, mean = (self._buffers.statistics.read(self._slot, index) for index in range(2))
-        return (self._q.read(chunk) - mean) * rstd
+    def _centred(self, chunk: int) -> Fragment:
+        return self._q.read(chunk) - self._buffers.statistics.read(self._slot, _MEAN)
 
     def _rebuild_u(self, norms: NormGradients) -> list[Fragment]:
-        u = [pinned(norms.affine(c, self._unit(c))) for c in range(self._spec.chunks)]
+        rstd = self._buffers.statistics.read(self._slot, _RSTD)
+        u = [pinned(norms.affine(c, self._centred(c) * rstd)) for c in range(self._spec.chunks)]
         for chunk, values in enumerate(u):
             self._u.write(chunk, values)
         _publish()
@@ -159,16 +164,45 @@ class RowWarpgroup:
             for index in range(first, len(staged.statistics), 2)
         ]
 
+    def _attend_once(self, item: Item, u: Any, grad_u: Any) -> None:
+        spec, buffers, z = self._spec, self._buffers, HeadRegisters(self._spec, Float32)
+        head = KeptSlopes(spec, buffers.keys, buffers.handoff, buffers.first_head, self._scale)
+        for chunk, values in enumerate(u):
+            z.chunk(chunk).store(values)
+        for slot, _ in buffers.keys.visit(item, self._key_cursor):
+            head.attend(self._u, z.head(0), slot)
+            self._make_grad_z(item, [z.chunk(c).load() for c in range(spec.chunks)], [], grad_u)
+            head.go_back(self._grad_z, grad_u.head(0), slot)
+
+    def _through_keys(
+        self, item: Item, softmax: Sequence[SoftmaxRows], grad_u: HeadRegisters | None
+    ) -> None:
+        spec, buffers, grad_scale = self._spec, self._buffers, self._scale
+        state = buffers.keys, buffers.handoff, buffers.first_head, self._u, self._grad_z
+        if spec.is_softmax and not self._backward.by_keys:
+            # A lone key's weight is constant, but the terms that say so cancel only to rounding.
+            grad_scale = Float32(cutlass.select_(item.k_length == 1, Float32(0), grad_scale))
+        gradients = TileGradients(spec, *state, softmax, grad_u, self._scale, grad_scale)
+        gives = self._backward.sweep != "queries" or item.key_tiles == 1
+        for first_slot, count in buffers.keys.visit(item, self._key_cursor):
+            gradients.add_keys(first_slot, count, gives)
+
     def _through_output(
         self, item: Item, u: Sequence[Fragment] | None, grad_u: Any
     ) -> list[SoftmaxRows]:
-        """Attend again, and make `grad_z`, which also starts `grad_u`, and softmax's row values."""
-        spec, buffers, norms = self._spec, self._buffers, self._norms
+        spec, buffers = self._spec, self._buffers
         attention = TileAttention(spec, buffers.keys, buffers.first_head, self._u, u)
         for first_slot, count in buffers.keys.visit(item, self._key_cursor):
             attention.add_keys(first_slot, count, self._scale)
         z, totals = attention.result(), [pinned(s.log_total()) for s in attention.softmax]
+        return self._make_grad_z(item, z, totals, grad_u)
 
+    def _make_grad_z(
+        self, item: Item, z: Sequence[Fragment], totals: Sequence[Fragment], grad_u: Any
+    ) -> list[SoftmaxRows]:
+        """It also starts `grad_u`. Returns softmax's row values, given their log `totals`."""
+        spec, norms = self._spec, self._norms
+        self._buffers.slots.free_previous(0, self._slot_cursor)
         grads: Iterable[Fragment] = map(self._grad_out.read, range(spec.chunks))
         if norms:
             grads = norms.after_backward(z, self._grad_out.read, item.q_length)
@@ -208,10 +242,10 @@ class RowWarpgroup:
         tiles, tile = self._buffers.tiles, self._grad_out.tile if self._norms else _U_TILE
         grads: Iterable[Fragment] = grad_u
         if self._norms:
-            rstd = self._buffers.statistics.read(self._slot, 0)
-            grads = self._norms.before_backward(grad_u, self._unit, rstd)
+            rstd = self._buffers.statistics.read(self._slot, _RSTD)
+            grads = self._norms.before_backward(grad_u, self._centred, rstd, self._grad_out.read)
         for chunk, grad in enumerate(grads):
-            tiles.write(tile, chunk, grad + self._grad_out.read(chunk) if self._norms else grad)
+            tiles.write(tile, chunk, grad)
         tiles.store(tile, self._tma.grad_q, item.rows, item.sequence)
 
 

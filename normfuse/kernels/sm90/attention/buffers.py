@@ -107,11 +107,14 @@ class SlotBarriers:
         return slot
 
     def acquire(self, group: Int32 | int, cursor: Cursor) -> Int32:
-        """Free the previous tile's slot, once its output has left it, and wait for the next."""
-        with only_if(cursor.count.value > 0):
-            wait_for_stores()
-            self._empty.arrive(self._slot(group, cursor, back=1))
+        """For a consumer: the next slot, once it is full. Follow with `free_previous`."""
         slot = self._slot(group, cursor)
         self.full.wait(slot, cursor.phase())
         cursor.advance()
         return slot
+
+    def free_previous(self, group: Int32 | int, cursor: Cursor) -> None:
+        """This waits for the previous tile's output to leave its slot, so do some work first."""
+        with only_if(cursor.count.value > 1):
+            wait_for_stores()
+            self._empty.arrive(self._slot(group, cursor, back=2))

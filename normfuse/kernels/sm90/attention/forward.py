@@ -77,7 +77,7 @@ class Attention:
             cute.arch.block_idx()[0] // spec.team_size,
             cute.arch.block_idx()[0] % spec.team_size,
         )
-        first_head = rank * spec.cta_heads
+        first_head, scale = rank * spec.cta_heads, scale if spec.scales else Float32(1)
         keys = KeyStages(spec, smem, first_head, _KEY_STAGES)
         tiles = HeadTiles(spec, smem, first_head, 2 * spec.query_slots)
         keys.allocate_barriers(smem, CONSUMER_WARPS)
@@ -114,6 +114,7 @@ class Attention:
                             with only_if(rank == 0):
                                 span = item.query_tile(group)
                                 store_row_values(stats, 0, row_stats, span, item.sequence)
+                    slots.free_previous(group, query_cursor)
                     attention = TileAttention(spec, keys, first_head, HeldQueries(spec, u or q), u)
                     for first_slot, count in keys.visit(item, key_cursor):
                         attention.add_keys(first_slot, count, scale)

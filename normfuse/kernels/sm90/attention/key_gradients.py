@@ -25,9 +25,10 @@ from normfuse.kernels.sm90.attention.product import Product
 from normfuse.kernels.sm90.attention.row_values import tile_rows
 from normfuse.kernels.sm90.attention.spec import KEY_TILE, QUERY_TILE, AttentionSpec
 from normfuse.kernels.sm90.attention.tiles import HeadRegisters, HeadTiles, Matrices, StagingSlots
-from normfuse.kernels.sm90.matrices import share_with_tma, write_slot
+from normfuse.kernels.sm90.matrices import read_slot, share_with_tma, write_slot
 
 HALF = KEY_TILE // 2
+GRAD_SCORES, WEIGHTS = range(2)
 MERGE_THREADS = 256
 MERGE_VECTOR = 4
 
@@ -58,11 +59,24 @@ class Handoff:
 
     def give(self, half: Int32, grad_scores: Fragment, weights: Fragment) -> None:
         self._empty.wait(half, self._phase.value ^ 1)
-        by_warp = self.matrices.pieces((ROWS, HALF))
-        for index, values in enumerate((grad_scores, weights)):
-            write_slot(by_warp, (2 * half + index) * 4 + cute.arch.warp_idx() % 4, values)
+        self.write(half, GRAD_SCORES, grad_scores)
+        self.write(half, WEIGHTS, weights)
+        self.announce(half)
+
+    def _warp_slot(self, half: Int32 | int, operand: int) -> tuple[cute.Tensor, Int32]:
+        slot = (2 * half + operand) * 4 + cute.arch.warp_idx() % 4
+        return self.matrices.pieces((ROWS, HALF)), slot
+
+    def write(self, half: Int32 | int, operand: int, values: Fragment) -> None:
+        write_slot(*self._warp_slot(half, operand), values)
+
+    def read(self, half: Int32 | int, operand: int) -> Fragment:
+        return read_slot(*self._warp_slot(half, operand))
+
+    def announce(self, *halves: Int32 | int) -> None:
         share_with_tma()
-        self._full.arrive(half)
+        for half in halves:
+            self._full.arrive(half)
 
     def wait_until_given(self, half: Int32) -> None:
         self._full.wait(half, self._phase.value)

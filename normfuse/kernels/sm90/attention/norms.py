@@ -9,7 +9,7 @@ from cutlass.memory import SmemAllocator
 
 from normfuse.kernels.control import end_basic_block
 from normfuse.kernels.fragment import Fragment, pinned, row_constant, widen
-from normfuse.kernels.norm import input_gradient, inverse_root, layer_normalize, rms_normalize
+from normfuse.kernels.norm import inverse_root, layer_normalize, rms_normalize
 from normfuse.kernels.reduce import ClusterExchange, lane_sums
 from normfuse.kernels.row_tile import RowTile
 from normfuse.kernels.sm90.attention.row_values import tile_rows
@@ -109,34 +109,46 @@ class NormGradients(Norms):
         self, z: Sequence[Fragment], grad_out: Chunks, rows: Int32
     ) -> Iterator[Fragment]:
         """The gradient of `z`, the RMSNorm's input, in a tile that has `rows` rows."""
-        tile, sums = self._tile(), [row_constant(0)] * 2
+        tile, sums, grads = self._tile(), [row_constant(0)] * 2, []
+        # Softmax's backward and the weight's gradient each need those registers themselves.
+        holds = not (self._spec.is_softmax or self._sums[_RMS_WEIGHT])
         for chunk in tile.chunks:
-            terms = z[chunk], self._times(_RMS_WEIGHT, chunk, grad_out(chunk))
+            grads.append(pinned(self._times(_RMS_WEIGHT, chunk, grad_out(chunk))))
+            terms = z[chunk], grads[chunk]
             sums = [pinned(s + lane_sums([t * z[chunk]])) for s, t in zip(sums, terms, strict=True)]
         mean_square, mean_product = (total * (1 / tile.width) for total in tile.reduce_rows(*sums))
         # With an eps of zero, a padding row's infinity would reach the keys' gradients.
         rstd = cute.where(tile_rows() < rows, inverse_root(mean_square, self._eps), Float32(0))
+        pull = mean_product * rstd * rstd * rstd
         for chunk in tile.chunks:
             end_basic_block()
-            grad, unit = grad_out(chunk), z[chunk] * rstd
-            self._add(_RMS_WEIGHT, chunk, grad * unit)
-            grad = self._times(_RMS_WEIGHT, chunk, grad)
-            yield input_gradient(grad, unit, rstd, mean_product * rstd)
+            if not holds:
+                grad = grad_out(chunk)
+                self._add(_RMS_WEIGHT, chunk, grad * rstd * z[chunk])
+                grads[chunk] = self._times(_RMS_WEIGHT, chunk, grad)
+            yield grads[chunk] * rstd - z[chunk] * pull
 
     def before_backward(
-        self, grad_u: Sequence[Fragment], units: Chunks, rstd: Fragment
+        self, grad_u: Sequence[Fragment], centred: Chunks, rstd: Fragment, grad_out: Chunks
     ) -> Iterator[Fragment]:
-        """The LayerNorm's share of the gradient of `q`."""
-        tile, sums, grads = self._tile(), [row_constant(0)] * 2, []
+        """The gradient of `q`, given `q` less its mean."""
+        tile, sums, grads, offsets = self._tile(), [row_constant(0)] * 2, [], []
+        holds = not (self._vectors[_LN_WEIGHT] or self._sums[_LN_BIAS])
         for chunk in tile.chunks:
             end_basic_block()
-            unit = units(chunk)
-            self._add(_LN_WEIGHT, chunk, grad_u[chunk] * unit)
+            offsets.append(pinned(centred(chunk)))
+            self._add(_LN_WEIGHT, chunk, offsets[chunk] * rstd * grad_u[chunk])
             self._add(_LN_BIAS, chunk, grad_u[chunk])
             grads.append(pinned(self._times(_LN_WEIGHT, chunk, grad_u[chunk])))
-            terms = grads[chunk] * unit, grads[chunk]
+            terms = grads[chunk] * offsets[chunk], grads[chunk]
             sums = [pinned(s + lane_sums([t])) for s, t in zip(sums, terms, strict=True)]
-        means = [total * (1 / tile.width) for total in tile.reduce_rows(*sums)]
+        totals = tile.start_reduction(*sums)
         for chunk in tile.chunks:
             end_basic_block()
-            yield input_gradient(grads[chunk], units(chunk), rstd, *means)
+            grads[chunk] = pinned(grads[chunk] * rstd + grad_out(chunk))
+        mean_product, mean_grad = (total * (-1 / tile.width) for total in totals)
+        pull, shift = mean_product * rstd * rstd * rstd, mean_grad * rstd
+        for chunk in tile.chunks:
+            end_basic_block()
+            offset = offsets[chunk] if holds else centred(chunk)
+            yield offset * pull + shift + grads[chunk]

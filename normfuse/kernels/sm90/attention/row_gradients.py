@@ -82,7 +82,7 @@ class TileGradients(NamedTuple):
             # In two parts, or ptxas interleaves more elements than there are registers for.
             for part in range(2):
                 end_basic_block()
-                x, grads, kept = (_part(t, part) for t in (scores, grad_scores, weights))
+                x, grads, kept = (part_of(t, part) for t in (scores, grad_scores, weights))
                 if self.softmax:
                     keys = count - half * HALF - part * (HALF // 2)
                     values = final_weights(x.load(), self.scale, self.softmax[head].log_total, keys)
@@ -94,6 +94,6 @@ class TileGradients(NamedTuple):
         return grad_scores, weights
 
 
-def _part(registers: cute.Tensor, part: int) -> cute.Tensor:
+def part_of(registers: cute.Tensor, part: int) -> cute.Tensor:
     halves = cute.make_layout((2, 2, registers.shape[2] // 2, 2))
     return cute.make_tensor(registers.iterator, halves)[None, None, None, part]

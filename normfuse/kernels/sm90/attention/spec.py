@@ -1,7 +1,7 @@
 """Everything that is compiled into an attention kernel, and what follows from it. Needs no DSL."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from normfuse.config import MAX_CLUSTER_SIZE
 
@@ -31,6 +31,8 @@ class AttentionSpec:
     """Of `ln_weight`, `ln_bias` and `rms_weight`. Without the tuple there are no norms."""
     saves_statistics: bool = False
     """The LayerNorm's, for backward."""
+    scales: bool = True
+    """Whether `scale` may differ from 1."""
     watchdog: bool = False
 
     def __str__(self) -> str:
@@ -87,6 +89,8 @@ class BackwardSpec:
     attention: AttentionSpec
     sweep: Literal["short", "queries", "keys"]
     parameter_gradients: tuple[bool, bool, bool] = (False, False, False)
+    wants_yields: ClassVar[bool] = False
+    """One warp to a scheduler does nearly all the arithmetic, so they only slow it down."""
 
     def __str__(self) -> str:
         return f"{self.attention}, backward, {self.sweep} sweep"
@@ -104,6 +108,13 @@ class BackwardSpec:
     @property
     def cluster_size(self) -> int:
         return 1 if self.by_keys else self.attention.cluster_size
+
+    @property
+    def keeps_slopes(self) -> bool:
+        """For short keys. There is room for one head's, and only the norms need them made twice."""
+        spec = self.attention
+        fits = not self.by_keys and spec.cta_heads == 1
+        return fits and spec.norm_dtypes is not None and not spec.is_softmax
 
     @property
     def recomputes_output(self) -> bool:
