@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test test-gpu sanitize lint benchmark
+.PHONY: demo test test-gpu sanitize stress lint benchmark
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -18,6 +18,13 @@ test-gpu:
 sanitize: $(READY)
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --report-api-errors no \
 		--error-exitcode 1 --kernel-name kns=normfuse $(BIN)/python -m pytest -m sanitize --require-gpu
+
+# The replays and the timings need the GPU to themselves.
+ALONE := tests/stress/test_replays.py tests/stress/test_scale.py
+stress: $(READY)
+	$(BIN)/python -m pytest --require-gpu -rP -n auto --maxprocesses 12 tests/stress \
+		$(addprefix --ignore ,$(ALONE))
+	$(BIN)/python -m pytest --require-gpu -rP $(ALONE)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from benchmarks.timing import Contender
+from normfuse.tools.timing import Contender
 
 ADS_ROWS = 262144
 ADS_SHAPES = (256, 256), (512, 512), (1024, 512), (512, 1024), (1024, 1024)

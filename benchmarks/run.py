@@ -18,9 +18,9 @@ import torch._inductor.config
 from torch.utils._pytree import tree_leaves
 
 from benchmarks import report
-from benchmarks.timing import device_times, wall_times
+from normfuse.tools.timing import device_times, wall_times
 
-SUITES = ("linear_norm", "norm_linear", "training", "norms", "attention", "models")
+SUITES = ("linear_norm", "norm_linear", "training", "norms", "attention", "models", "fusions")
 _WARMING_BYTES = 8 << 30
 
 _FIRST_CALL = """

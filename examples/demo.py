@@ -27,18 +27,6 @@ def microseconds(function, *inputs, calls=50):
     return 1000 * start.elapsed_time(end) / calls
 
 
-def compile_without_gpu(x, weight):
-    """Build the kernel that an H100 would run. This reaches into internals; no program needs to."""
-    from normfuse import hardware, heuristics, jit
-    from normfuse.cost import Problem
-    from normfuse.ops.gemm import gemm_spec
-
-    plan = heuristics.choose(Problem(262144, WIDTH, (WIDTH,), reduces_rows=True), hardware.H100)
-    fusion, y = jit.fusion("norm_forward", "NormForward", "layer"), torch.empty_like(x)
-    arguments = fusion.Arguments(None, None, None, None, None, y, None, 1e-5)
-    return jit.compile_object(gemm_spec(fusion, plan.config, [x], [weight], [arguments]))
-
-
 def main():
     hopper = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
     device, rows = ("cuda", 262144) if hopper else ("cpu", 1024)
@@ -63,7 +51,8 @@ def main():
         ):
             print(f"  {name:<14}{microseconds(function, x, weight):6.0f} µs")
     else:
-        size = len(compile_without_gpu(x, weight))
+        large = torch.empty(262144, WIDTH, device="meta", dtype=x.dtype)
+        size = len(normfuse.precompile(normfuse.linear_norm, large, weight, norm="layer")[0].cubin)
         print("There is no Hopper GPU here, so that ran on the torch route and nothing was timed.")
         print(f"The real kernel was compiled for sm_90a ({size // 1024} KiB), but not run.")
 

@@ -1,7 +1,8 @@
 """The on-disk store of compiled kernels.
 
-An entry is one file: the object code, followed by its SHA-256. Writers rename a finished file into
-place and readers check the digest, so the store needs no lock and survives any crash.
+An entry is one file: a line that describes the kernel, its object code, and the SHA-256 of both.
+Writers rename a finished file into place and readers check the digest, so the store needs no lock
+and survives any crash.
 """
 
 import functools
@@ -9,17 +10,26 @@ import hashlib
 import importlib.metadata
 import os
 import platform
-import tempfile
+import re
+import time
 import uuid
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
-
-Loaded = TypeVar("Loaded")
+from typing import NamedTuple
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
+_ENTRY = re.compile(r"normfuse-[0-9a-f]{32}\.kernel")
+_PARTIAL = re.compile(r"(normfuse-)?[0-9a-f]{32}\.[0-9a-f]{32}\.partial")
+_EARLIER_ENTRY = re.compile(r"[0-9a-f]{32}\.o")
+_LONGEST_WRITE_SECONDS = 60
+
+
+class Entry(NamedTuple):
+    path: Path
+    size: int
+    description: str
 
 
 def directory() -> Path:
@@ -31,25 +41,17 @@ def directory() -> Path:
 def source_digest(package: Path) -> str:
     """A digest of all the source that can shape a kernel."""
     digest = hashlib.sha256()
-    for path in [package / "config.py", *sorted(package.glob("kernels/**/*.py"))]:
+    shared = [package / name for name in ("config.py", "fusion.py", "jit.py")]
+    for path in [*shared, *sorted(package.glob("kernels/**/*.py"))]:
         digest.update(repr((path.relative_to(package).as_posix(), path.read_bytes())).encode())
     return digest.hexdigest()
-
-
-def processor() -> str:
-    """The DSL compiles a kernel's launcher for this CPU, with instructions that others may lack."""
-    with suppress(OSError), open("/proc/cpuinfo") as lines:
-        for line in lines:
-            if line.startswith(("flags", "Features")):
-                return line
-    return platform.machine()
 
 
 @functools.cache
 def toolchain() -> tuple[str, ...]:
     """What every entry depends on, besides its own description."""
     versions = map(importlib.metadata.version, ("nvidia-cutlass-dsl", "apache-tvm-ffi"))
-    return source_digest(Path(__file__).parent), processor(), *versions
+    return source_digest(Path(__file__).parent), platform.machine(), *versions
 
 
 def fingerprint(*description: object) -> str:
@@ -57,40 +59,66 @@ def fingerprint(*description: object) -> str:
     return hashlib.sha256(repr((description, toolchain())).encode()).hexdigest()[:32]
 
 
-def fetch(key: str, build: Callable[[], bytes], load: Callable[[Path], Loaded]) -> Loaded:
-    """Load the entry `key`, building it first if it is missing or damaged."""
-    entry = directory() / f"{key}.o"
-    code = _read(entry)
-    if code is None:
-        code = build()
-        _write(entry, code)
-    # A private copy: another process may replace or delete the entry at any moment.
-    with tempfile.TemporaryDirectory(prefix="normfuse-") as folder:
-        copy = Path(folder, entry.name)
-        copy.write_bytes(code)
-        return load(copy)
+def path_of(key: str) -> Path:
+    return directory() / f"normfuse-{key}.kernel"
 
 
-def _read(entry: Path) -> bytes | None:
+def fetch(key: str, description: str, build: Callable[[], bytes]) -> bytes:
+    """The code of the entry `key`, which is built if it is missing or damaged."""
+    entry = path_of(key)
+    if (content := _read(entry)) is not None:
+        return content.partition(b"\n")[2]
+    code = build()
+    content = " ".join(description.split()).encode() + b"\n" + code
     try:
-        content = entry.read_bytes()
-    except OSError:
-        return None
-    code, digest = content[:-_DIGEST_BYTES], content[-_DIGEST_BYTES:]
-    return code if hashlib.sha256(code).digest() == digest else None
-
-
-def _write(entry: Path, code: bytes) -> None:
-    partial = entry.with_suffix(f".{uuid.uuid4().hex}.partial")
-    try:
-        entry.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_bytes(code + hashlib.sha256(code).digest())
-        partial.replace(entry)
+        write_atomically(entry, content + hashlib.sha256(content).digest())
     except OSError as error:
-        with suppress(OSError):
-            partial.unlink()
         warnings.warn(
             f"normfuse cannot write to its kernel cache {entry.parent} ({error.strerror}), so every"
             " process will compile again. Set NORMFUSE_CACHE_DIR to a writable folder.",
             stacklevel=2,
         )
+    return code
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial.write_bytes(content)
+        partial.replace(path)
+    except OSError:
+        with suppress(OSError):
+            partial.unlink()
+        raise
+
+
+def entries() -> Iterator[Entry]:
+    """The files that are this store's. The folder may hold others, which are not."""
+    folder = directory()
+    for path in sorted(folder.iterdir()) if folder.is_dir() else ():
+        with suppress(FileNotFoundError):  # Another process may be clearing it.
+            if path.is_file() and (description := _describe(path)):
+                yield Entry(path, path.stat().st_size, description)
+
+
+def _describe(path: Path) -> str | None:
+    if _ENTRY.fullmatch(path.name):
+        content = _read(path)
+        return "(damaged)" if content is None else content.partition(b"\n")[0].decode()
+    if _PARTIAL.fullmatch(path.name):
+        is_abandoned = time.time() - path.stat().st_mtime > _LONGEST_WRITE_SECONDS
+        return "(an unfinished write)" if is_abandoned else None
+    # Only the digest tells these from another program's object files.
+    if _EARLIER_ENTRY.fullmatch(path.name) and _read(path) is not None:
+        return "(of an earlier release)"
+    return None
+
+
+def _read(entry: Path) -> bytes | None:
+    try:
+        stored = entry.read_bytes()
+    except OSError:
+        return None
+    content, digest = stored[:-_DIGEST_BYTES], stored[-_DIGEST_BYTES:]
+    return content if hashlib.sha256(content).digest() == digest else None

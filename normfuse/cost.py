@@ -43,6 +43,10 @@ class Problem(NamedTuple):
     """The fused route first makes a pass over the weights."""
     backward: bool = False
     """The norm that follows is a backward one, whose epilogue also holds the saved input."""
+    fusion: str = ""
+    """The class name of the user's own, which has no split route."""
+    column_multiple: int = 1
+    """Of a tile's output columns."""
 
     @property
     def weight_rows(self) -> int:

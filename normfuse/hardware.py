@@ -13,6 +13,7 @@ _OVER_HALF_THE_SHARED_MEMORY = 200 * 1024
 
 @dataclass(frozen=True)
 class Hardware:
+    name: str
     resident_clusters: tuple[int, ...]
     """How many clusters of size 1, 2, ... run at once, at one CTA per SM. Cards differ."""
     bytes_per_microsecond: float
@@ -22,17 +23,18 @@ class Hardware:
         return self.resident_clusters[cluster_size - 1]
 
 
-H100 = Hardware((132, 66, 39, 30, 22, 17, 15, 15), 3.35e6)
-"""Stands in where there is no GPU to ask."""
+H100 = Hardware("NVIDIA H100 80GB HBM3", (132, 66, 39, 30, 22, 17, 15, 15), 3.35e6)
+H200 = Hardware("NVIDIA H200", H100.resident_clusters, 4.81e6)
 IMAGINED_INDEX = 127
-"""The device index of an H100 that is not there, for plans that will never run."""
+IMAGINED = {IMAGINED_INDEX: H100, IMAGINED_INDEX - 1: H200}
+"""GPUs that are not there, by device index, for plans that will never run."""
 
 
 @functools.cache
 def query(device_index: int) -> Hardware:
     """Ask the driver. Launches nothing."""
-    if device_index == IMAGINED_INDEX:
-        return H100
+    if device_index in IMAGINED:
+        return IMAGINED[device_index]
     from cuda.bindings import driver
 
     _checked(driver.cuInit(0))
@@ -57,7 +59,8 @@ def query(device_index: int) -> Hardware:
         _checked(driver.cuFuncSetAttribute(function, limit, _OVER_HALF_THE_SHARED_MEMORY))
         sizes = range(1, MAX_CLUSTER_SIZE + 1)
         clusters = tuple(_resident_clusters(driver, function, size) for size in sizes)
-    return Hardware(clusters, 2 * kilohertz / 1000 * bus_bits / 8)
+    name = _checked(driver.cuDeviceGetName(256, device)).partition(b"\0")[0].decode()
+    return Hardware(name, clusters, 2 * kilohertz / 1000 * bus_bits / 8)
 
 
 def _resident_clusters(driver: Any, function: Any, size: int) -> int:

@@ -1,6 +1,7 @@
 """Chooses a route and a tiling. Pure functions of the problem and the hardware."""
 
 import functools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Generic, Literal, TypeVar
@@ -12,6 +13,7 @@ from normfuse.hardware import Hardware
 Config = TypeVar("Config", GemmConfig, AttentionConfig)
 
 MAX_FUSED_WIDTH = 8192
+_SHORTLIST = 10
 _MAX_ROWS = 2**31 - 2**16  # Row indices are 32-bit, and run a cluster's height past the end.
 # All row counts up to a limit share the tiling of one typical count, so varying M compiles little.
 _ROW_CLASSES = (512, 128), (3072, 1536), (24576, 8192), (_MAX_ROWS, 131072)
@@ -30,13 +32,18 @@ class Explanation(Generic[Config]):
 
 
 def choose(problem: Problem, gpu: Hardware) -> Explanation[GemmConfig]:
+    unfused: Literal["torch", "split"] = "torch" if problem.fusion else "split"
     if obstacle := _obstacle(problem):
-        return Explanation("split", obstacle)
+        return Explanation(unfused, obstacle)
     if problem.reduces_rows and problem.widths[0] > MAX_FUSED_WIDTH:
-        return Explanation("split", f"rows wider than {MAX_FUSED_WIDTH} are too wide to fuse")
+        return Explanation(unfused, f"rows wider than {MAX_FUSED_WIDTH} are too wide to fuse")
     config = fastest(problem, gpu)
+    if config is None and problem.column_multiple > 1:
+        return Explanation(unfused, f"no tiling has groups of {problem.column_multiple} columns")
     if config is None:
-        return Explanation("split", "this GPU has too few SMs to hold a whole row")
+        return Explanation(unfused, "this GPU has too few SMs to hold a whole row")
+    if problem.fusion:
+        return Explanation("fused", f"{problem.fusion} runs inside the GEMM", config)
     sized = problem._replace(rows=max(problem.rows, 1))
     fused, split = fused_time(sized, config, gpu), split_time(sized, gpu)
     reason = f"an estimated {fused:.0f} µs fused against {split:.0f} µs split"
@@ -58,9 +65,26 @@ def pin(problem: Problem, gpu: Hardware, config: GemmConfig) -> Explanation[Gemm
 
 
 def candidates(problem: Problem, gpu: Hardware) -> list[GemmConfig]:
-    """The tilings worth considering, all of which compile without spilling."""
+    """The tilings worth considering. No built-in fusion spills in any of them."""
     tilings = _row_tilings(problem) if problem.reduces_rows else _free_tilings(problem)
+    if problem.fusion:  # Its needs are unknown, so it gets about half of the registers.
+        tallest = 1 if problem.scan else 2
+        tilings = (c for c in tilings if c.strips <= tallest and c.strips * c.tile_n <= 256)
     return [config for config in tilings if not _misfit(problem, config, gpu)]
+
+
+def shortlist(problem: Problem, gpu: Hardware) -> list[GemmConfig | None]:
+    """What is worth timing, with `None` for the split route. First comes what `choose` picks."""
+    sized = problem._replace(rows=max(problem.rows, 1))
+    ranked = sorted(candidates(problem, gpu), key=lambda config: fused_time(sized, config, gpu))
+    options = dict.fromkeys([choose(problem, gpu).config, *ranked[:_SHORTLIST], None])
+    return [option for option in options if can_serve(problem, gpu, option)]
+
+
+def can_serve(problem: Problem, gpu: Hardware, config: GemmConfig | None) -> bool:
+    if config is None:
+        return not problem.fusion
+    return not (_obstacle(problem) or _misfit(problem, config, gpu))
 
 
 def fastest(problem: Problem, gpu: Hardware) -> GemmConfig | None:
@@ -92,7 +116,7 @@ def _row_tilings(problem: Problem) -> Iterator[GemmConfig]:
         yield GemmConfig(128, 256, 2, 1, pingpong=False)  # The tiling that asks least of it.
     for tile_m, widest in ((128, widest_tall), (64, widest_short)):
         for tile_n in range(32, widest + 1, 32):
-            tiles = -(-problem.widths[0] // tile_n)
+            tiles = -(-problem.weight_rows // tile_n)
             # The widest accumulators leave no registers for the messages of a large cluster.
             if tiles <= (3 if tile_m * tile_n > 128 * 160 else MAX_CLUSTER_SIZE):
                 yield GemmConfig(tile_m, tile_n, 1, tiles)
@@ -105,6 +129,8 @@ def _free_tilings(problem: Problem) -> Iterator[GemmConfig]:
     tiles = [(128, n, False) for n in (64, 128, 192, 256)] + [(64, n, True) for n in (64, 128, 256)]
     if not problem.scan:
         tiles += [(128, 128, True), (128, 192, True)]
+    if (least := math.lcm(32, problem.column_multiple) * (1 + problem.paired)) in (160, 224):
+        tiles += [(128, least, False), (64, least, True)]
     for tile_m, tile_n, pingpong in tiles:
         for cluster_m, cluster_n in ((1, 1), (2, 1), (1, 2)):
             yield GemmConfig(tile_m, tile_n, cluster_m, cluster_n, pingpong)
@@ -123,6 +149,8 @@ def _misfit(problem: Problem, config: GemmConfig, gpu: Hardware) -> str | None:
     """Why this tiling cannot."""
     if problem.paired and config.tile_n % 64:
         return "a gated pair needs tile_n to be a multiple of 64"
+    if config.tile_n // (1 + problem.paired) % problem.column_multiple:
+        return f"the fusion needs a multiple of {problem.column_multiple} columns in each tile"
     tiles = problem.column_tiles(config)
     if tiles % config.cluster_n:
         return f"cluster_n must divide the number of column tiles, {tiles}"

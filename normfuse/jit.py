@@ -4,6 +4,7 @@ import functools
 import importlib
 import logging
 import os
+import platform
 import sys
 import tempfile
 import threading
@@ -12,18 +13,17 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Protocol
 
-from normfuse import cache
+from normfuse import cache, registry
 from normfuse.kernels.sm90.yields import add_yields
-
-Kernel = Callable[..., None]
 
 _OPTIONS = "--enable-tvm-ffi --gpu-arch sm_90a"
 _SPILLS_ARE_ERRORS = "--ptxas-options '--warn-on-spills --warning-as-error'"
 _SYMBOL = "normfuse_kernel"
+_BASELINES = {"x86_64": ("x86-64", "+sse2"), "aarch64": ("generic", "+neon")}
 
 _log = logging.getLogger("normfuse")
 _dsl_lock = threading.RLock()
-_loaded: dict["Spec", Kernel] = {}
+_loaded: dict["Spec", "Kernel"] = {}
 
 
 class Spec(Protocol):
@@ -31,6 +31,22 @@ class Spec(Protocol):
 
     def entry_point(self) -> tuple[Any, tuple[Any, ...]]:
         """The function to compile, and stand-ins for its arguments."""
+
+
+class Kernel:
+    """Compiled code, which is loaded when it is first run."""
+
+    def __init__(self, spec: Spec, code: bytes) -> None:
+        self.spec, self.code = spec, code
+
+    @functools.cached_property
+    def run(self) -> Any:
+        with using_dsl(), tempfile.TemporaryDirectory(prefix="normfuse-") as folder:
+            from cutlass.cute.runtime import load_module
+
+            path = Path(folder, f"{cache.fingerprint(self.spec)}.o")
+            path.write_bytes(self.code)
+            return load_module(str(path), enable_tvm_ffi=True)[_SYMBOL]
 
 
 @contextmanager
@@ -67,9 +83,35 @@ def compile_object(spec: Spec, *, forbid_spills: bool = False) -> bytes:
         function, arguments = spec.entry_point()
         options = f"{_OPTIONS} {_SPILLS_ARE_ERRORS}" if forbid_spills else _OPTIONS
         path = Path(folder, "kernel.o")
-        cute.compile(function, *arguments, options=options).export_to_c(str(path), _SYMBOL)
+        compiled = cute.compile(function, *arguments, options=options)
+        _target_any_processor(compiled.ir_module)
+        compiled.export_to_c(str(path), _SYMBOL)
         code = path.read_bytes()
         return add_yields(code) if getattr(spec, "wants_yields", True) else code
+
+
+def _target_any_processor(module: Any) -> None:
+    """The launcher would be built for this CPU, and the DSL refuses --host-target with TVM-FFI."""
+    from cutlass._mlir import ir
+
+    processor, feature = _BASELINES[platform.machine()]
+    with module.context:
+        for function in module.body.operations:
+            if function.operation.name == "llvm.func":
+                features = ir.Attribute.parse(f'#llvm.target_features<["{feature}"]>')
+                function.attributes["target_cpu"] = ir.StringAttr.get(processor)
+                function.attributes["target_features"] = features
+
+
+def _cached(spec: Spec, build: Callable[[], bytes]) -> bytes:
+    if not registry.may_be_saved(repr(spec)):
+        return build()
+    return cache.fetch(cache.fingerprint(spec), str(spec), build)
+
+
+def save(loaded: Kernel) -> None:
+    """The disk may have lost what memory still has."""
+    _cached(loaded.spec, lambda: loaded.code)
 
 
 def kernel(spec: Spec) -> Kernel:
@@ -77,13 +119,5 @@ def kernel(spec: Spec) -> Kernel:
     if spec not in _loaded:
         with using_dsl():
             if spec not in _loaded:
-                key = cache.fingerprint(spec, _OPTIONS)
-                _loaded[spec] = cache.fetch(key, lambda: compile_object(spec), _load)
+                _loaded[spec] = Kernel(spec, _cached(spec, lambda: compile_object(spec)))
     return _loaded[spec]
-
-
-def _load(path: Path) -> Kernel:
-    from cutlass.cute.runtime import load_module
-
-    function: Kernel = load_module(str(path), enable_tvm_ffi=True)[_SYMBOL]
-    return function

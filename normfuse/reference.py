@@ -2,13 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from normfuse import registry
+from normfuse.activation import OPS
+
 aten = torch.ops.aten
+_OPS = SimpleNamespace(**{name: getattr(torch, name) for name in OPS})
 
 
 class Norm(NamedTuple):
@@ -25,33 +30,54 @@ class Norm(NamedTuple):
         return Norm(self.kind, None, None, self.eps)
 
 
-class Activation(NamedTuple):
+class Pointwise(NamedTuple):
     forward: Callable[[Tensor], Tensor]
     backward: Callable[[Tensor, Tensor], Tensor]
     """From the output's gradient and the input."""
 
 
 POINTWISE = {
-    "identity": Activation(lambda u: u, lambda grad, u: grad),
-    "gelu": Activation(F.gelu, aten.gelu_backward),
-    "gelu_tanh": Activation(
+    "identity": Pointwise(lambda u: u, lambda grad, u: grad),
+    "gelu": Pointwise(F.gelu, aten.gelu_backward),
+    "gelu_tanh": Pointwise(
         partial(F.gelu, approximate="tanh"), partial(aten.gelu_backward, approximate="tanh")
     ),
-    "relu": Activation(F.relu, lambda grad, u: aten.threshold_backward(grad, u, 0)),
-    "relu2": Activation(lambda u: F.relu(u).square(), lambda grad, u: grad * (2 * F.relu(u))),
-    "leaky_relu": Activation(
+    "relu": Pointwise(F.relu, lambda grad, u: aten.threshold_backward(grad, u, 0)),
+    "relu2": Pointwise(lambda u: F.relu(u).square(), lambda grad, u: grad * (2 * F.relu(u))),
+    "leaky_relu": Pointwise(
         F.leaky_relu, lambda grad, u: aten.leaky_relu_backward(grad, u, 0.01, False)
     ),
-    "silu": Activation(F.silu, aten.silu_backward),
-    "hardswish": Activation(F.hardswish, aten.hardswish_backward),
+    "silu": Pointwise(F.silu, aten.silu_backward),
+    "hardswish": Pointwise(F.hardswish, aten.hardswish_backward),
 }
 GATED = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}
 
 
+def pointwise(name: str) -> Pointwise:
+    """By a built-in name, or the key of the user's own."""
+    if name in POINTWISE:
+        return POINTWISE[name]
+    own = registry.lookup(name)
+    return Pointwise(
+        lambda u: evaluate(own.value, u).to(u.dtype),
+        lambda grad, u: (grad * evaluate(own.slope, u)).to(grad.dtype),
+    )
+
+
+def evaluate(method: Callable[[Tensor, Any], Any], x: Tensor) -> Tensor:
+    """An `Activation`'s `value` or `slope`, in fp32 at least."""
+    x = x.to(statistics_dtype(x.dtype))
+    result = method(x, _OPS)
+    if isinstance(result, (int, float)):
+        return torch.full_like(x, result)
+    shaped: Tensor = result.to(x.dtype).expand_as(x)
+    return shaped
+
+
 def activate(activation: str, inputs: Sequence[Tensor]) -> list[Tensor]:
     if activation in GATED:
-        return [POINTWISE[GATED[activation]].forward(inputs[0]) * inputs[1]]
-    return [POINTWISE[activation].forward(u) for u in inputs]
+        return [pointwise(GATED[activation]).forward(inputs[0]) * inputs[1]]
+    return [pointwise(activation).forward(u) for u in inputs]
 
 
 def activate_backward(
@@ -61,9 +87,9 @@ def activate_backward(
     if activation == "identity":
         return list(grads)
     if activation not in GATED:
-        backward = POINTWISE[activation].backward
+        backward = pointwise(activation).backward
         return [g if g is None else backward(g, u) for g, u in zip(grads, inputs, strict=True)]
-    gate, (grad,), (first, second) = POINTWISE[GATED[activation]], grads, inputs
+    gate, (grad,), (first, second) = pointwise(GATED[activation]), grads, inputs
     if grad is None:
         return [None, None]
     return [gate.backward(grad * second, first), grad * gate.forward(first)]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from normfuse import reference
-from normfuse.reference import POINTWISE, Norm
+from normfuse.reference import Norm, pointwise
 
 _SCORES_AT_ONCE = 1 << 27
 
@@ -110,7 +110,7 @@ class Attention(NamedTuple):
         scores = torch.einsum("bqhd,bkhd->bhqk", *padded) * self.scale
         if self.activations[0] != "softmax":
             heads = [
-                POINTWISE[name].forward(scores[:, h]) for h, name in enumerate(self.activations)
+                pointwise(name).forward(scores[:, h]) for h, name in enumerate(self.activations)
             ]
             return padded, scores, torch.stack(heads, 1)
         if (mask := self.keys.mask(q.device)) is None:
@@ -123,7 +123,7 @@ class Attention(NamedTuple):
             return weights * (grad - (grad * weights).sum(-1, keepdim=True))
         heads = enumerate(self.activations)
         return torch.stack(
-            [POINTWISE[name].backward(grad[:, h], scores[:, h]) for h, name in heads], 1
+            [pointwise(name).backward(grad[:, h], scores[:, h]) for h, name in heads], 1
         )
 
 

@@ -1,11 +1,12 @@
 import os
+from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import settings
 
 import normfuse.ops.attention_launch
-import normfuse.ops.gemm
+import normfuse.ops.gemm_launch
 import normfuse.ops.replay
 import normfuse.ops.rowwise
 
@@ -65,14 +66,14 @@ def launches(monkeypatch):
 
             def announced(*arguments):
                 harness.launches.append(describe(*description))
-                kernel(*arguments)
+                kernel.run(*arguments)
 
-            return announced, *rest
+            return SimpleNamespace(run=announced, spec=kernel.spec, code=kernel.code), *rest
 
         monkeypatch.setattr(module, "_prepare", recording)
 
     def describe_gemm(fusion, config, *rest):
-        name = type(fusion).__name__ if getattr(fusion, "norm", None) else "GEMM"
+        name = type(fusion).__name__ if getattr(fusion, "norm", None) or rest[-1] else "GEMM"
         return harness.Launch(name, config, (fusion, *rest))
 
     def describe_attention(*choices):
@@ -81,7 +82,7 @@ def launches(monkeypatch):
 
     harness.launches.clear()
     monkeypatch.setattr(normfuse.ops.replay, "_replays", {})
-    spy(normfuse.ops.gemm, describe_gemm)
+    spy(normfuse.ops.gemm_launch, describe_gemm)
     spy(normfuse.ops.rowwise, lambda name, *rest: harness.Launch(name, None, rest))
     spy(normfuse.ops.attention_launch, describe_attention)
     return harness.launches

@@ -1,6 +1,7 @@
 """The ops as plain formulas, independent of the package. In float64 they are the truth."""
 
 import itertools
+import typing
 
 import torch
 import torch.nn.functional as F
@@ -51,6 +52,16 @@ POINTWISE = {
     "silu": F.silu,
     "hardswish": F.hardswish,
 }
+
+
+def pointwise(activation):
+    if isinstance(activation, str):
+        return POINTWISE[activation]
+    return lambda u: activation.value(u.to(torch.promote_types(u.dtype, torch.float32)), torch).to(
+        u.dtype
+    )
+
+
 GATED = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}
 
 
@@ -75,7 +86,7 @@ def norm_linear(
     if activation in GATED:
         y = POINTWISE[GATED[activation]](products[0]) * products[1]
     else:
-        ys = tuple(POINTWISE[activation or "identity"](u).to(u.dtype) for u in products)
+        ys = tuple(pointwise(activation or "identity")(u).to(u.dtype) for u in products)
         y = ys if several else ys[0]
     extras = [x] * return_prenorm + [h] * return_normed
     return (y, *extras) if extras else y
@@ -95,6 +106,34 @@ def rms_norm(x, normalized_shape, weight=None, eps=2.0**-23):
     return layer_norm(x, normalized_shape, weight, None, eps, "rms")
 
 
+def gemm(x, weight, *, fusion, **given):
+    """The fusion's own reference, arranged as the op's outputs are."""
+    kinds, leading = fusion.Arguments.__annotations__, x.shape[:-1]
+    outputs = [name for name in kinds if "Output" in str(kinds[name]) or "Sums" in str(kinds[name])]
+    several = isinstance(weight, tuple) and not fusion.paired
+
+    def value(name, index):
+        found = given.get(name, fusion.Arguments._field_defaults.get(name))
+        found = found[index] if isinstance(found, tuple) else found
+        return found.flatten(0, len(leading) - 1) if "Input" in str(kinds[name]) else found
+
+    def segment(index, weight):
+        arguments = fusion.Arguments(*(value(name, index) for name in kinds))
+        results = fusion.reference(x.flatten(0, -2), weight, arguments)
+        for name, result in zip(outputs, results if outputs[1:] else [results], strict=True):
+            kind, wanted = str(kinds[name]), given.get(name)
+            if "Tile" in kind and x.dtype != torch.float64:
+                result = result.to(wanted if isinstance(wanted, torch.dtype) else x.dtype)
+            if wanted or type(None) not in typing.get_args(kinds[name]):
+                yield result if "Sums" in kind else result.unflatten(0, leading)
+
+    if several:
+        results = tuple(zip(*itertools.starmap(segment, enumerate(weight)), strict=True))
+    else:
+        results = tuple(segment(0, weight))
+    return results if results[1:] else results[0]
+
+
 def _sequences(tensor, offsets):
     if offsets is None:
         return list(tensor)
@@ -107,11 +146,11 @@ def _attend(q, k, v, activation, scale):
     scores = torch.einsum("...qhd,...khd->...hqk", q, k) * (default if scale is None else scale)
     if activation == "softmax":
         weights = scores.softmax(-1)
-    elif isinstance(activation, str):
-        weights = POINTWISE[activation](scores)
+    elif not isinstance(activation, tuple):
+        weights = pointwise(activation)(scores)
     else:
         heads = zip(activation, scores.unbind(-3), strict=True)
-        weights = torch.stack([POINTWISE[name](head) for name, head in heads], -3)
+        weights = torch.stack([pointwise(name)(head) for name, head in heads], -3)
     return torch.einsum("...hqk,...khd->...qhd", weights, v)
 
 

@@ -11,6 +11,7 @@ from tests import formulas
 
 Launch = collections.namedtuple("Launch", "name config details")
 launches = []
+AS_PLANNED = "fused or split, whichever `explain` says"
 
 
 def launched():
@@ -73,7 +74,7 @@ def check(
     must take the norm's gradient.
     """
     route = route if route and first_input(arguments).is_cuda else route_of(op, arguments)
-    pinned = {"config": config} if config and route == "fused" else {}
+    pinned = {"config": config} if config and route in ("fused", AS_PLANNED) else {}
     formula, call = getattr(formulas, op.__name__), call or op
     originals = [tensor.clone() for tensor in tensors_in(arguments)]
 
@@ -81,26 +82,29 @@ def check(
         return {
             name: tree_map_only(
                 torch.Tensor,
-                lambda t, n=name: convert(t.detach()).requires_grad_(n not in frozen),
+                lambda t, n=name: (
+                    convert(t.detach()).requires_grad_(n not in frozen)
+                    if t.is_floating_point()
+                    else t
+                ),
                 value,
             )
-            if not name.startswith("cu_")
-            else value
             for name, value in arguments.items()
         }
 
     def run_on_route(inputs):
         plan, before = normfuse.explain(op, **inputs, **pinned), len(launches)
-        assert plan.route == route, plan
+        assert plan.route == route or (route is AS_PLANNED and plan.route != "torch"), plan
         outputs = call(**inputs, **pinned)
         norms = [
             (launch.name, launch.config)
             for launch in launches[before:]
             if launch.name in ("NormForward", "LazyPreNorm", "norm_forward", "attention")
+            or op is normfuse.gemm
         ]
         if route == "torch" or not all(t.numel() for t in tensors_in(arguments)):
             assert route != "torch" or not norms
-        elif route == "fused":
+        elif plan.route == "fused":
             assert norms[0][1] == plan.config is not None
         else:
             assert norms[0] == norms[-1] == ("norm_forward", None)

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 from normfuse import jit
-from normfuse.ops.gemm import gemm_spec
+from normfuse.ops.gemm_launch import gemm_spec
 
 
 def meta(*shape, dtype=torch.bfloat16):

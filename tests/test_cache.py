@@ -31,7 +31,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def fetch(code):
-    return cache.fetch("key", lambda: code, Path.read_bytes)
+    return cache.fetch("key", "a\nkernel", lambda: code)
 
 
 def python(source, check=True):
@@ -61,7 +61,7 @@ def race(start):
     start.wait()
     for _ in range(20):
         assert fetch(b"code" * 100_000) == b"code" * 100_000
-        (cache.directory() / "key.o").unlink(missing_ok=True)
+        cache.path_of("key").unlink(missing_ok=True)
 
 
 def die_while_writing():
@@ -109,7 +109,7 @@ def test_a_read_only_folder_still_serves_its_entries(folder, monkeypatch):
     monkeypatch.setattr(Path, "write_bytes", refuse)
     assert fetch(b"not built") == b"code"
     with pytest.warns(UserWarning, match="Permission denied"):
-        assert cache.fetch("other", lambda: b"new", Path.read_bytes) == b"new"
+        assert cache.fetch("other", "", lambda: b"new") == b"new"
 
 
 def test_the_key_follows_the_spec_the_source_and_the_dsl(monkeypatch):
@@ -126,7 +126,7 @@ def test_the_key_follows_the_spec_the_source_and_the_dsl(monkeypatch):
 
     monkeypatch.setattr(cache, "toolchain", cache.toolchain.__wrapped__)
     assert cache.fingerprint(spec) in keys
-    for owner, name in ((cache.importlib.metadata, "version"), (cache, "processor")):
+    for owner, name in ((cache.importlib.metadata, "version"), (cache.platform, "machine")):
         with monkeypatch.context() as changed:
             changed.setattr(owner, name, lambda *_: "another")
             assert cache.fingerprint(spec) not in keys
@@ -150,7 +150,7 @@ def test_a_kernel_is_compiled_once_with_one_log_line(folder, caplog):
     second = python(
         "import sys; from normfuse import GemmConfig, jit\n"
         "from tests.specs import linear_norm_spec\n"
-        "jit.kernel(linear_norm_spec(64, 64, GemmConfig(64, 64)))\n"
+        "jit.kernel(linear_norm_spec(64, 64, GemmConfig(64, 64))).run\n"
         "assert sys.excepthook is sys.__excepthook__"
     )
     assert "compiling" not in second.stderr

@@ -11,6 +11,7 @@ import torch
 from normfuse import GemmConfig, heuristics, jit
 from normfuse.cost import Problem
 from normfuse.hardware import H100
+from normfuse.kernels import cubin
 from normfuse.kernels.rowwise.spec import RowwiseSpec
 from normfuse.kernels.sm90 import yields
 from normfuse.kernels.sm90.attention.spec import AttentionSpec, BackwardSpec
@@ -143,7 +144,7 @@ def test_yields_change_only_scheduling_hints(monkeypatch):
     after = yields.add_yields(before)
     changed = 0
     restored = bytearray(after)
-    for offset in itertools.chain(*yields._device_code(before)):
+    for offset in itertools.chain(*cubin.instructions(before)):
         (old,), (new,) = (struct.unpack_from("<Q", code, offset + 8) for code in (before, after))
         assert not (old ^ new) & ~(yields._KEEP_WARP | yields._OPERAND_REUSE)
         changed += old != new

@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -5,7 +6,10 @@ from pathlib import Path
 
 import pytest
 
+from normfuse import cache, tuned
+
 ROOT = Path(__file__).parent.parent
+TOUR = ROOT / "examples/tour.ipynb"
 
 
 @pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
@@ -16,3 +20,26 @@ def test_example_runs_and_names_its_route(example, device):
     )
     assert result.returncode == 0, result.stderr
     assert f"Route: {'torch' if device == 'cpu' else 'fused'}" in result.stdout
+
+
+def test_the_tour_runs_in_jupyter(tmp_path, monkeypatch):
+    import nbclient
+    import nbformat
+
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("NORMFUSE_CACHE_DIR", str(tmp_path))
+    tour = nbclient.execute(nbformat.read(TOUR, as_version=4), cwd=ROOT, timeout=600)
+    outputs = [output for cell in tour.cells for output in cell.get("outputs", [])]
+    shown = [kind for output in outputs for kind in output.get("data", [])]
+    assert shown.count("text/html") == 4 and shown.count("image/png") == 1
+    assert any("UnitLength" in entry.description for entry in cache.entries())
+
+
+@pytest.mark.gpu
+def test_the_tour_runs_on_the_kernels(tmp_path, monkeypatch, launches):
+    monkeypatch.setattr(tuned, "directory", lambda: tmp_path)
+    cells = [cell for cell in json.loads(TOUR.read_text())["cells"] if cell["cell_type"] == "code"]
+    exec("\n".join("".join(cell["source"]) for cell in cells), {"__name__": __name__})
+    names = {launch.name for launch in launches}
+    assert names >= {"NormForward", "LazyPreNorm", "attention_backward", "UnitLength"}
+    assert len(list(tmp_path.iterdir())) == 1

@@ -9,13 +9,12 @@ from hypothesis import strategies as st
 
 from normfuse import GemmConfig, heuristics
 from normfuse.cost import Problem, fused_time, split_time
-from normfuse.hardware import H100, Hardware
+from normfuse.hardware import H100, H200, Hardware
 from normfuse.kernels.sm90.schedule import Schedule
 from normfuse.kernels.sm90.spec import SHARED_MEMORY_BYTES
 from tests.specs import linear_norm_spec
 
-H200 = Hardware(H100.resident_clusters, 4.8e6)
-SMALL_SLICE = Hardware((16, 8, 4, 3, 2, 2, 2, 1), 4e5)
+SMALL_SLICE = Hardware("a slice", (16, 8, 4, 3, 2, 2, 2, 1), 4e5)
 gpus = st.sampled_from([H100, H200, SMALL_SLICE])
 row_problems = st.builds(
     lambda **fields: Problem(**fields),

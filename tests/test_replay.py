@@ -1,5 +1,7 @@
 """A repeated small call skips its checks and planning, and must be none the worse for it."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -22,7 +24,7 @@ def toy(monkeypatch):
         planned.append(scale)
         out = torch.empty_like(a)
         rows = [t.view(-1, t.shape[-1]) for t in (a, b if helper is None else b * helper, out)]
-        replay.launch(kernel, rows[:2], rows[2], scale)
+        replay.launch(SimpleNamespace(run=kernel), rows[:2], rows[2], scale)
         return (out,), a
 
     return op, planned

@@ -368,7 +368,7 @@ def test_a_failed_compile_raises(make_call, monkeypatch):
     def fail(*_):
         raise RuntimeError("no compiler today")
 
-    for launcher in (normfuse.ops.gemm, normfuse.ops.rowwise, normfuse.ops.attention_launch):
+    for launcher in (normfuse.ops.gemm_launch, normfuse.ops.rowwise, normfuse.ops.attention_launch):
         monkeypatch.setattr(launcher, "_prepare", fail)
     op, arguments = make_call("cuda")
     with pytest.raises(RuntimeError, match="no compiler today"):

@@ -12,6 +12,7 @@ from torch import nn
 from torch.fx import GraphModule
 
 from normfuse.compiler.fuse import NormReport, Policy, fuse_norms
+from normfuse.tools.table import aligned
 
 
 @dataclass(frozen=True)
@@ -29,8 +30,7 @@ class Report:
             (n.name, n.kind, n.op or "-", n.route or "-", "yes" if n.rewritten else "no", n.reason)
             for n in self.norms
         )
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        lines = [aligned(rows)]
         matched, rewritten = (
             sum(map(bool, [getattr(n, field) for n in self.norms])) for field in ("op", "rewritten")
         )

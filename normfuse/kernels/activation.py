@@ -5,12 +5,17 @@ The special-function unit is an eighth as fast as the FMA unit, so each uses it 
 
 import math
 from collections.abc import Callable
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import cutlass.cute as cute
 from cutlass import Float32
 
-from normfuse.kernels.fragment import Fragment
+from normfuse import registry
+from normfuse.activation import Activation
+from normfuse.kernels.blame import as_shape, blaming
+from normfuse.kernels.fragment import Fragment, from_scalars
 
 _GELU_TANH_SCALE = math.sqrt(2 / math.pi)
 _GELU_TANH_CUBIC = 0.044715 * _GELU_TANH_SCALE
@@ -54,7 +59,7 @@ def hardswish(x: Fragment) -> Fragment:
     return cute.where(x > 3.0, x, x * relu(x * (1 / 6) + 0.5))
 
 
-ACTIVATIONS: dict[str, Callable[[Fragment], Fragment]] = {
+_VALUES: dict[str, Callable[[Fragment], Fragment]] = {
     "identity": lambda x: x,
     "gelu": gelu,
     "gelu_tanh": gelu_tanh,
@@ -93,14 +98,69 @@ def _hardswish_slope(x: Fragment) -> Fragment:
     return cute.where(x >= 3.0, Float32(1), cute.where(x <= -3.0, Float32(0), x * (1 / 3) + 0.5))
 
 
-WITH_SLOPE: dict[str, Callable[[Fragment], tuple[Fragment, Fragment]]] = {
+_WITH_SLOPE: dict[str, Callable[[Fragment], tuple[Fragment, Fragment]]] = {
     "identity": lambda x: (x, cute.full_like(x, 1.0)),
     "gelu": _gelu_with_slope,
     "gelu_tanh": _gelu_tanh_with_slope,
     "relu": lambda x: (relu(x), _step(x, 0.0)),
     "relu2": lambda x: (relu(x) * relu(x), relu(x) * 2.0),
-    "leaky_relu": lambda x: (ACTIVATIONS["leaky_relu"](x), _step(x, 0.01)),
+    "leaky_relu": lambda x: (_VALUES["leaky_relu"](x), _step(x, 0.01)),
     "silu": lambda x: _gated_with_slope(x, _tanh(x * 0.5) * 0.5 + 0.5, 1.0),
     "hardswish": lambda x: (hardswish(x), _hardswish_slope(x)),
 }
 """Each gives the value and the derivative. At a kink that is PyTorch's choice."""
+
+
+def _where(condition: Fragment, chosen: Any, otherwise: Any) -> Fragment:
+    sides = [v if isinstance(v, cute.TensorSSA) else Float32(v) for v in (chosen, otherwise)]
+    shapes = [value.shape for value in (condition, *sides) if isinstance(value, cute.TensorSSA)]
+    shape = tuple(map(max, zip(*shapes, strict=True)))
+    full = (
+        v.broadcast_to(shape) if isinstance(v, cute.TensorSSA) else cute.full(shape, v, Float32)
+        for v in sides
+    )
+    return cute.where(condition.broadcast_to(shape), *full)
+
+
+def _reciprocal(x: Fragment) -> Fragment:
+    return from_scalars([cute.arch.rcp_approx(x[i]) for i in range(cute.size(x.shape))], x.shape)
+
+
+ops = SimpleNamespace(
+    **{
+        name: partial(getattr(cute.math, name), fastmath=True)
+        for name in ("cos", "exp", "log", "rsqrt", "sin", "sqrt", "tanh")
+    },
+    abs=cute.math.absf,
+    erf=cute.math.erf,
+    log1p=cute.math.log1p,
+    reciprocal=_reciprocal,
+    relu=relu,
+    sigmoid=lambda x: _tanh(x * 0.5) * 0.5 + 0.5,
+    where=_where,
+)
+"""Functions of fp32 fragments, named as in torch. Most take the hardware's approximation."""
+
+
+def _own(activation: Activation | str, method: str, x: Fragment) -> Fragment:
+    owner = registry.lookup(activation) if isinstance(activation, str) else activation
+    with blaming(owner, method):
+        result = getattr(owner, method)(x, ops)
+        if isinstance(result, (int, float)):
+            return cute.full_like(x, float(result))
+        return as_shape(result, x.shape, "the kernel").to(Float32)
+
+
+def activate(activation: Activation | str, x: Fragment) -> Fragment:
+    """A built-in pointwise activation, by its name, or the user's own, on fp32 values."""
+    if isinstance(activation, str) and activation in _VALUES:
+        return _VALUES[activation](x)
+    if isinstance(activation, str) and "@" not in activation:
+        raise ValueError(f"activation is {activation!r}; allowed: {', '.join(_VALUES)}")
+    return _own(activation, "value", x)
+
+
+def with_slope(name: str, x: Fragment) -> tuple[Fragment, Fragment]:
+    if name in _WITH_SLOPE:
+        return _WITH_SLOPE[name](x)
+    return _own(name, "value", x), _own(name, "slope", x)

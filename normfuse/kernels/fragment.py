@@ -19,6 +19,7 @@ QUAD = 4
 _COPY = "mov.b32 {$w0}, {$r0};"
 
 DTYPES = {"bfloat16": cutlass.BFloat16, "float16": cutlass.Float16, "float32": Float32}
+DTYPES |= {"int32": Int32, "int64": cutlass.Int64}
 
 
 def from_scalars(scalars: Sequence[cutlass.Numeric], shape: tuple[int, int, int]) -> Fragment:
@@ -55,10 +56,12 @@ def pinned(values: Fragment) -> Fragment:
 
 
 def row_values(upper: cutlass.Numeric, lower: cutlass.Numeric) -> Fragment:
+    """From one scalar for each of the lane's two rows."""
     return from_scalars([upper, lower], (1, 2, 1))
 
 
 def row_constant(value: float) -> Fragment:
+    """Row values in fp32 that are all `value`."""
     return row_values(Float32(value), Float32(value))
 
 

@@ -1,9 +1,9 @@
 """The protocol between the GEMM and what is fused into it.
 
 A fusion is a frozen dataclass of compile-time choices. Its run-time arguments are a NamedTuple,
-`Arguments`, whose annotations tell the GEMM how to move each one. The caller fills that tuple with
-tensors, and `finish` receives it filled with the objects below. An argument left `None` stays
-`None`, so a plain `if` compiles its code away.
+`Arguments`, whose annotations tell the GEMM how to move each one. The caller passes tensors, and
+`finish` receives the objects below. An argument left `None` stays `None`, so a plain `if` compiles
+its code away.
 
 The GEMM calls `finish` once for each `Tile`: 16 rows, held by one warp, across the columns of one
 CTA. `fragment.py` describes the values. A fusion never sees a barrier or shared memory.
@@ -47,10 +47,10 @@ class OutputTile(Protocol):
 
 
 class InputRows(Protocol):
-    """An `[M]` input in fp32, such as a saved statistic."""
+    """An `[M]` input, such as a saved statistic or a position."""
 
     def load(self) -> Fragment:
-        """Row values. Rows past M repeat the last one."""
+        """Row values in fp32, or in int32 for integers. Rows past M repeat the last one."""
 
 
 class OutputRows(Protocol):
@@ -61,13 +61,20 @@ class OutputRows(Protocol):
 
 
 class ColumnSums(Protocol):
-    """A zeroed `[slots, N]` workspace in fp32, for a fusion that exchanges values.
+    """An `[N]` output in fp32: sums over all the rows, in a fixed order."""
 
-    Each warp adds up its own rows in its own slot, so the sum over slots is deterministic.
-    """
+    def add(self, chunk: int, values: Fragment, mask: bool = True) -> None:
+        """Add the chunk's rows. Where those past M are zero anyway, `mask=False` is quicker."""
 
-    def add(self, chunk: int, values: Fragment) -> None:
-        """Add the chunk's rows, which must be zero past M."""
+
+class Table(Protocol):
+    """A matrix input of any shape whose rows the fusion picks, such as one for each sample."""
+
+    def load(self, rows: Fragment | Int32 | int, chunk: Int32 | int) -> Fragment:
+        """Chunk number `chunk` of the table's own columns, in fp32 and zero outside them.
+
+        `rows` are integer row values, or one integer. Those out of range get the nearest row.
+        """
 
 
 class DepthVector(Protocol):
@@ -97,6 +104,7 @@ class Rows(Protocol):
 
     chunks: range
     """The tile's column chunks. Taking them one at a time keeps register use down."""
+    chunk_width: int
     columns: Int32 | int
     """How many of the tile's columns lie inside the matrix. At least one does."""
     width: int
@@ -115,6 +123,8 @@ class Rows(Protocol):
 class Tile(Rows, Protocol):
     """The part of the product that one warp finishes."""
 
+    first_chunk: Int32
+    """How many chunks of the row lie left of the tile."""
     scan: Any
     """What `Fusion.start_scan` returned for these rows."""
 
@@ -130,7 +140,7 @@ class Fusion(ABC):
     """Work that rides on a GEMM."""
 
     Arguments: ClassVar[type[Any]]
-    """A NamedTuple of `Float32` and the vectors and tiles above, each of them maybe `| None`."""
+    """A NamedTuple of `Float32`, `Int32` and the operands above, each of them maybe `| None`."""
 
     @property
     def exchanged_values(self) -> int:
@@ -147,6 +157,16 @@ class Fusion(ABC):
         """Whether `x` passes through registers, and through `start_scan`'s object, on its way."""
         return False
 
+    @property
+    def chunk_width(self) -> int | None:
+        """32 or 64, for a fusion that must know. Otherwise the GEMM chooses."""
+        return None
+
+    @property
+    def column_group(self) -> int:
+        """Tiles hold whole groups of this many columns, such as the heads of a projection."""
+        return 1
+
     def start_scan(self, leading: Sequence[Piece]) -> InputScan:
         """Begin a tile. `leading` previews its first few pieces."""
         raise NotImplementedError(f"{type(self).__name__} sets scans_input but has no start_scan")
@@ -154,3 +174,12 @@ class Fusion(ABC):
     @abstractmethod
     def finish(self, tile: Tile, arguments: Any) -> None:
         """Turn the tile's accumulator into the outputs."""
+
+    def reference(self, x: Any, weight: Any, arguments: Any) -> Any:
+        """The same in PyTorch, which the `torch` route runs and backward differentiates.
+
+        `x` is a matrix, and `weight` one weight or the pair. `arguments` holds tensors with their
+        leading dimensions merged, and for each output its dtype, or `None` if it is not wanted.
+        Returns the output, or a tuple with a place for each that is declared.
+        """
+        raise NotImplementedError(f"{type(self).__name__}.reference is not defined")

@@ -12,6 +12,7 @@ from normfuse.kernels.reduce import lane_sums, quad_broadcast, quad_reduce
 
 
 def inverse_root(variance: Fragment, eps: Float32) -> Fragment:
+    """`1 / sqrt(variance + eps)`."""
     return cute.math.rsqrt(variance + eps, fastmath=True)
 
 

@@ -20,17 +20,17 @@ class RowTile:
     ) -> None:
         """Tile number `column` of a row that is `width` wide."""
         self.width, self.chunks = width, range(tile_width // chunk_width)
-        self._chunk_width, self._exchange = chunk_width, exchange
+        self.chunk_width, self._exchange = chunk_width, exchange
         self._counts = [min(tile_width, width - left) for left in range(0, width, tile_width)]
         self.columns: Int32 | int = self._counts[0]
         if self._counts[-1] != self._counts[0]:
             self.columns = cutlass.min(width - column * tile_width, tile_width)
 
     def masked(self, chunk: int, values: Fragment) -> Fragment:
-        left = chunk * self._chunk_width
-        if left + self._chunk_width <= self._counts[-1]:
+        left = chunk * self.chunk_width
+        if left + self.chunk_width <= self._counts[-1]:
             return values
-        return cute.where(columns_below(self.columns - left, self._chunk_width), values, Float32(0))
+        return cute.where(columns_below(self.columns - left, self.chunk_width), values, Float32(0))
 
     def gather_rows(self, *values: Fragment) -> Iterator[tuple[int, list[Fragment]]]:
         parts = self._exchange.gather(values) if self._exchange else iter([list(values)])

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from normfuse import reference
+from normfuse.activation import Activation
 from normfuse.nn.norms import LayerNorm, RMSNorm
 from normfuse.nn.sharing import shared_linear, shared_norm
 from normfuse.ops import checks
@@ -84,7 +85,7 @@ class NormLinear(nn.Module):
         norm: str = "rms",
         eps: float = 1e-5,
         elementwise_affine: bool = True,
-        activation: str | None = None,
+        activation: str | Activation | None = None,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -95,7 +96,7 @@ class NormLinear(nn.Module):
 
     @classmethod
     def from_modules(
-        cls, norm: nn.Module, linear: Linears, *, activation: str | None = None
+        cls, norm: nn.Module, linear: Linears, *, activation: str | Activation | None = None
     ) -> Self:
         """Shares their parameters. `linear` may be a tuple."""
         module = cls(1, 1, device="meta")
@@ -136,7 +137,7 @@ class LinearNormLinear(nn.Module):
         norm: str = "rms",
         eps: float = 1e-5,
         elementwise_affine: bool = True,
-        activation: str | None = None,
+        activation: str | Activation | None = None,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -148,7 +149,12 @@ class LinearNormLinear(nn.Module):
 
     @classmethod
     def from_modules(
-        cls, linear1: nn.Module, norm: nn.Module, linear2: Linears, *, activation: str | None = None
+        cls,
+        linear1: nn.Module,
+        norm: nn.Module,
+        linear2: Linears,
+        *,
+        activation: str | Activation | None = None,
     ) -> Self:
         """Shares their parameters. `linear2` may be a tuple."""
         module = cls(1, 1, 1, device="meta")
@@ -192,7 +198,7 @@ class FlashNormAttention(nn.Module):
         num_heads: int,
         head_dim: int,
         *,
-        activation: str | Sequence[str] = "gelu_tanh",
+        activation: str | Activation | Sequence[str | Activation] = "gelu_tanh",
         scale: float | None = None,
         eps: float = 1e-5,
         elementwise_affine: bool = True,
@@ -214,7 +220,7 @@ class FlashNormAttention(nn.Module):
         rms_norm: nn.Module,
         num_heads: int,
         *,
-        activation: str | Sequence[str] = "gelu_tanh",
+        activation: str | Activation | Sequence[str | Activation] = "gelu_tanh",
         scale: float | None = None,
     ) -> Self:
         """Shares their parameters. The two must have one width and one `eps`."""
@@ -310,12 +316,16 @@ def _check_width(name: str, norm: LayerNorm | RMSNorm, width: int) -> None:
         raise ValueError(f"{name} has shape {list(norm.normalized_shape)}; it must be [{width}]")
 
 
-def _checked_activation(activation: str | None, linears: nn.Module) -> str | None:
-    checks.check_choice("activation", activation, (None, *reference.POINTWISE, *reference.GATED))
+def _checked_activation(
+    activation: str | Activation | None, linears: nn.Module
+) -> str | Activation | None:
+    name = checks.activation_name(
+        "activation", activation, (None, *reference.POINTWISE, *reference.GATED)
+    )
     widths = [layer.out_features for layer in linears.modules() if isinstance(layer, nn.Linear)]
     if not widths:
         raise ValueError("out_features is empty; it must hold at least one width")
-    if activation in reference.GATED and (len(widths) != 2 or widths[0] != widths[1]):
+    if name in reference.GATED and (len(widths) != 2 or widths[0] != widths[1]):
         raise ValueError(f"out_features is {widths}; activation {activation!r} needs an equal pair")
     return activation
 

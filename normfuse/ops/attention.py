@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from normfuse.activation import Activation
 from normfuse.config import AttentionConfig
 from normfuse.heuristics import Explanation
 from normfuse.ops import attention_unfused, checks, registration, routes
@@ -31,7 +32,7 @@ def gdpa(
     cu_seqlens_k: Tensor | None = None,
     max_seqlen_q: int | Tensor | None = None,
     max_seqlen_k: int | Tensor | None = None,
-    activation: str | Sequence[str] = "gelu_tanh",
+    activation: str | Activation | Sequence[str | Activation] = "gelu_tanh",
     scale: float | None = None,
     config: AttentionConfig | None = None,
 ) -> Tensor:
@@ -64,7 +65,7 @@ def flash_norm_attention(
     cu_seqlens_k: Tensor | None = None,
     max_seqlen_q: int | Tensor | None = None,
     max_seqlen_k: int | Tensor | None = None,
-    activation: str | Sequence[str] = "gelu_tanh",
+    activation: str | Activation | Sequence[str | Activation] = "gelu_tanh",
     scale: float | None = None,
     ln_weight: Tensor | None = None,
     ln_bias: Tensor | None = None,

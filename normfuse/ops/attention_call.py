@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from normfuse import hardware, tuned
 from normfuse.config import MAX_CLUSTER_SIZE, AttentionConfig
 from normfuse.heuristics import Explanation
 from normfuse.kernels.sm90.attention.spec import CTA_WIDTH, HEAD_SIZES, MAX_NORMED_WIDTH
 from normfuse.ops import checks, routes
+from normfuse.ops.layout import DTYPE_NAMES
 from normfuse.reference import POINTWISE, Norm
 
 _PARAMETER_NAMES = "ln_weight", "ln_bias", "rms_weight"
@@ -124,15 +126,13 @@ def _check_hint(name: str, hint: Any) -> None:
 
 def checked_activations(activation: Any, heads: int) -> str:
     if not isinstance(activation, (tuple, list)):
-        checks.check_choice("activation", activation, (*POINTWISE, "softmax"))
-        return str(activation)
+        return str(checks.activation_name("activation", activation, (*POINTWISE, "softmax")))
     if len(activation) != heads:
         raise ValueError(
             f"activation has {len(activation)} names; it must have one per head, {heads}"
         )
-    for head, name in enumerate(activation):
-        checks.check_choice(f"activation[{head}]", name, POINTWISE)
-    return ",".join(activation)
+    each = enumerate(activation)
+    return ",".join([checks.activation_name(f"activation[{h}]", a, POINTWISE) for h, a in each])
 
 
 def checked_scale(scale: Any, activations: str, head_size: int) -> float:
@@ -203,8 +203,19 @@ def _plan(
         raise ValueError(
             f"config has cta_heads={config.cta_heads}; it must be from {least} to {most}"
         )
-    reason = "pinned by config" if config else "one kernel covers all the heads"
-    return Explanation("fused", reason, config or AttentionConfig(most))
+    if config:
+        return Explanation("fused", "pinned by config", config)
+    options = [AttentionConfig(count) for count in range(most, least - 1, -1)]
+    problem = {"dtype": DTYPE_NAMES[dtype], "heads": heads, "head_size": head_size}
+    gpu = hardware.query(device.index).name
+    question = tuned.question(gpu, "attention", problem | {"norms": has_norms})
+    for answer in filter(options.__contains__, tuned.ask(question, lambda: options)):
+        return Explanation("fused", "tuned", answer)
+    return Explanation("fused", "one kernel covers all the heads", options[0])
+
+
+def forget_plans() -> None:
+    _plan.cache_clear()
 
 
 def default_config(heads: int, head_size: int) -> AttentionConfig:

@@ -21,8 +21,6 @@ from normfuse.ops.attention_call import Call
 from normfuse.ops.layout import DTYPE_NAMES
 from normfuse.ops.replay import launch
 
-_OFFSET_NAMES = {torch.int32: "int32", torch.int64: "int64"}
-
 
 def attend(call: Call, config: AttentionConfig, stats: Tensor | None = None) -> Tensor:
     """Fills `stats`, from `row_values(q, 2)`, for `attend_backward`."""
@@ -118,7 +116,7 @@ def _describe(call: Call, config: AttentionConfig, stats: Tensor | None) -> tupl
         call.head_activations,
         call.k.shape[-2],
         config.cta_heads,
-        tuple(None if t is None else _OFFSET_NAMES[t.dtype] for t in call[6:8]),
+        tuple(None if t is None else DTYPE_NAMES[t.dtype] for t in call[6:8]),
         None if call.eps is None else norm_dtypes,
         stats is not None,
         call.scale != 1,

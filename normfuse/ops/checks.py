@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from normfuse.activation import Activation
 from normfuse.config import GemmConfig
+from normfuse.ops import extensions
 from normfuse.reference import Norm
 
 _NORMS = ("rms", "layer")
@@ -39,11 +41,16 @@ class Inputs:
             )
 
     def optional(
-        self, name: str, tensor: Tensor | None, shape: Sequence[int], may_be_fp32: bool = True
+        self,
+        name: str,
+        tensor: Tensor | None,
+        shape: Sequence[int],
+        may_be_fp32: bool = True,
+        may_be_index: bool = False,
     ) -> None:
         if tensor is None:
             return
-        self.check(name, tensor, may_be_fp32)
+        self.check(name, tensor, may_be_fp32, may_be_index)
         if tensor.shape != shape:
             raise ValueError(f"{name} has shape {list(tensor.shape)}; it must be {list(shape)}")
 
@@ -65,7 +72,9 @@ class Inputs:
         """One of the linear layer's tensors, or `None`, as autocast would pass it on."""
         return tensor.to(self.dtype) if self.autocast and tensor is not None else tensor
 
-    def check(self, name: str, tensor: Tensor, may_be_fp32: bool) -> None:
+    def check(
+        self, name: str, tensor: Tensor, may_be_fp32: bool, may_be_index: bool = False
+    ) -> None:
         _check_is_tensor(name, tensor)
         if tensor.device != self._device:
             raise ValueError(
@@ -78,6 +87,8 @@ class Inputs:
             allowed = _AUTOCAST_DTYPES
         elif may_be_fp32 and self.dtype != torch.float32:
             allowed = (self.dtype, torch.float32)
+        if may_be_index:
+            allowed = (*allowed, torch.int32, torch.int64)
         if tensor.dtype not in allowed:
             raise TypeError(
                 f"{name} has dtype {tensor.dtype}; allowed beside this {self._name}:"
@@ -88,6 +99,16 @@ class Inputs:
 def check_choice(name: str, value: object, allowed: Collection[str | None]) -> None:
     if not (value is None or isinstance(value, str)) or value not in allowed:
         raise ValueError(f"{name} is {value!r}; allowed: {_listed(allowed)}")
+
+
+def activation_name(name: str, value: Any, allowed: Collection[str | None]) -> Any:
+    """One of the `allowed` names as it is, or the key that stands for the user's own."""
+    if isinstance(value, Activation):
+        return extensions.key_of(value)
+    is_name = value is None or isinstance(value, str)
+    if not (is_name and (value in allowed or extensions.is_key(value))):
+        raise ValueError(f"{name} is {value!r}; allowed: {_listed(allowed)}, or an Activation")
+    return value
 
 
 def check_eps(eps: float) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 from normfuse.reference import statistics_dtype
 
 DTYPE_NAMES = {torch.bfloat16: "bfloat16", torch.float16: "float16", torch.float32: "float32"}
+DTYPE_NAMES |= {torch.int32: "int32", torch.int64: "int64"}
 
 
 def as_rows(tensor: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from normfuse.activation import Activation
 from normfuse.config import GemmConfig
 from normfuse.heuristics import Explanation
 from normfuse.ops import checks, registration, routes
@@ -43,7 +44,7 @@ def linear_norm_linear(
     norm_bias: Tensor | None = None,
     eps: float = 1e-5,
     residual: Tensor | None = None,
-    activation: str | None = None,
+    activation: str | Activation | None = None,
     return_prenorm: bool = False,
     return_normed: bool = False,
     config: GemmConfig | None = None,
@@ -102,7 +103,7 @@ def _check(
     norm: Norm,
     weight: Any,
     bias: Any,
-    activation: str | None,
+    activation: str | Activation | None,
     flags: tuple[bool, bool],
     config: GemmConfig | None,
 ) -> tuple[checks.Inputs, Projection]:

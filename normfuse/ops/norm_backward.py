@@ -11,7 +11,7 @@ from normfuse import jit, reference
 from normfuse.config import GemmConfig
 from normfuse.cost import Problem
 from normfuse.ops import registration, routes, rowwise
-from normfuse.ops.gemm import column_sum_slots, gemm
+from normfuse.ops.gemm_launch import column_sum_slots, gemm
 from normfuse.ops.layout import statistics_rows
 from normfuse.reference import Norm
 

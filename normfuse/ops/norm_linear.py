@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from normfuse.activation import Activation
 from normfuse.config import GemmConfig
 from normfuse.heuristics import Explanation
 from normfuse.ops import checks, registration, routes
@@ -38,7 +39,7 @@ def norm_linear(
     norm_weight: Tensor | None = None,
     norm_bias: Tensor | None = None,
     eps: float = 1e-5,
-    activation: str | None = None,
+    activation: str | Activation | None = None,
     return_prenorm: bool = False,
     return_normed: bool = False,
     config: GemmConfig | None = None,
@@ -99,7 +100,7 @@ def _check(
     weight: Any,
     bias: Any,
     norm: Norm,
-    activation: str | None,
+    activation: str | Activation | None,
     return_prenorm: bool,
     return_normed: bool,
     config: GemmConfig | None,

@@ -12,7 +12,7 @@ from normfuse import jit
 from normfuse.config import GemmConfig
 from normfuse.cost import Problem
 from normfuse.ops import checks
-from normfuse.ops.gemm import gemm
+from normfuse.ops.gemm_launch import gemm
 from normfuse.ops.layout import as_rows, empty_statistics, optional_rows, statistics_rows
 from normfuse.ops.norm_backward import sum_rows
 from normfuse.ops.normalize import Normalized, Wanted, normalize, prenorm_dtype

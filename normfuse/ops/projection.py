@@ -12,7 +12,7 @@ from normfuse import hardware, heuristics, jit, reference
 from normfuse.config import GemmConfig
 from normfuse.cost import Problem
 from normfuse.ops import checks, routes, rowwise
-from normfuse.ops.gemm import gemm
+from normfuse.ops.gemm_launch import gemm
 from normfuse.ops.layout import as_rows, statistics_rows, with_shape
 from normfuse.reference import GATED, POINTWISE, Norm
 
@@ -80,7 +80,7 @@ def check_projection(
     inputs: checks.Inputs, weight: Any, bias: Any, activation: Any, depth: int, suffix: str = ""
 ) -> Projection:
     """Bring one weight or a tuple of them into one form."""
-    checks.check_choice("activation", activation, _ACTIVATIONS)
+    activation = checks.activation_name("activation", activation, _ACTIVATIONS)
     weight_name, bias_name = f"weight{suffix}", f"bias{suffix}"
     if isinstance(weight, (tuple, list)):
         if not weight:

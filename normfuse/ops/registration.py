@@ -1,6 +1,7 @@
 """What every op needs in order to live in `torch.ops.normfuse`."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch.autograd import forward_ad
 from normfuse.config import GemmConfig
 
 _library = torch.library.Library("normfuse", "DEF")
+implementations: dict[Any, Callable[..., Any]] = {}
 PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 
 
@@ -18,7 +20,9 @@ def register(schema: str, implementation: Callable[..., Any], fake: Callable[...
     name = _library.define(schema)
     _library.impl(name, implementation, "CompositeExplicitAutograd")
     torch.library.register_fake(f"normfuse::{name}", fake, lib=_library)
-    return getattr(torch.ops.normfuse, name).default
+    op = getattr(torch.ops.normfuse, name).default
+    implementations[op] = implementation
+    return op
 
 
 def register_autograd(op: Any, save: Callable[..., None], backward: Callable[..., Any]) -> None:
@@ -79,6 +83,10 @@ def can_skip_dispatcher(tensors: Sequence[Tensor | None]) -> bool:
 def _refuse_tangents(tensors: Sequence[Tensor | None]) -> None:
     if any(t is not None and forward_ad.unpack_dual(t).tangent is not None for t in tensors):
         raise RuntimeError("normfuse got a forward-mode tangent; only reverse mode is allowed")
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    return nullcontext() if device.type == "meta" else torch.autocast(device.type, enabled=False)
 
 
 def or_empty(tensor: Tensor | None, like: Tensor) -> Tensor:

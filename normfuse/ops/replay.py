@@ -6,7 +6,8 @@ call with the same shapes, strides, alignments and options then only allocates a
 
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
@@ -41,15 +42,34 @@ class _Replay(NamedTuple):
 
     def __call__(self, tensors: list[Tensor]) -> Any:
         tensors += [tensors[0].new_empty(shape, dtype=dtype) for shape, dtype in self.outputs]
-        self.kernel(*_fill(self.arguments, tensors))
+        self.kernel.run(*_fill(self.arguments, tensors))
         return _fill(self.result, tensors)[0]
 
 
 def launch(kernel: Kernel, *arguments: Any) -> None:
     """Every kernel is started through here."""
-    kernel(*arguments)
-    if (launches := getattr(_recording, "launches", None)) is not None:
+    is_dry = False
+    for launches, dry in getattr(_recording, "stack", ()):
         launches.append((kernel, arguments))
+        is_dry |= dry
+    if not is_dry:
+        kernel.run(*arguments)
+
+
+@contextmanager
+def recording(dry: bool = False) -> Iterator[list[tuple[Kernel, Any]]]:
+    """Lists this thread's launches, other than replayed ones. A `dry` run leaves them undone."""
+    outer: tuple[Any, ...] = getattr(_recording, "stack", ())
+    launches: list[tuple[Kernel, Any]] = []
+    _recording.stack = *outer, (launches, dry)
+    try:
+        yield launches
+    finally:
+        _recording.stack = outer
+
+
+def forget() -> None:
+    _replays.clear()
 
 
 def replayable(op: Op) -> Op:
@@ -70,12 +90,8 @@ def replayable(op: Op) -> Op:
         if key in _replays:
             return op(*args, **kwargs)
 
-        launches: list[Any] = []
-        _recording.launches = launches
-        try:
+        with recording() as launches:
             result = op(*args, **kwargs)
-        finally:
-            _recording.launches = None
         if len(_replays) >= _MOST_REMEMBERED:
             _replays.clear()
         _replays[key] = _learn(tensors, launches, result)

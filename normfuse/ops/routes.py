@@ -11,12 +11,13 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from normfuse import hardware
+from normfuse import hardware, tuned
 from normfuse.config import GemmConfig
 from normfuse.cost import Problem
-from normfuse.heuristics import Explanation, choose, estimate, pin
+from normfuse.heuristics import Explanation, can_serve, choose, estimate, pin, shortlist
 from normfuse.kernels.rowwise.spec import MAX_WIDTH
 from normfuse.ops import registration
+from normfuse.ops.layout import DTYPE_NAMES
 
 _explainers: dict[Callable[..., Any], Callable[..., Explanation[Any]]] = {}
 _warned: set[str] = set()
@@ -47,7 +48,7 @@ def reason_for_torch(device: torch.device, dtype: torch.dtype, norm_width: int) 
     """Why the kernels cannot serve a call that computes in `dtype`, if they cannot."""
     if device.type != "cuda":
         return f"the tensors are on {device.type}, and the kernels need a Hopper GPU"
-    is_real = device.index != hardware.IMAGINED_INDEX
+    is_real = device.index not in hardware.IMAGINED
     if is_real and (torch.version.hip or torch.cuda.get_device_capability(device) != (9, 0)):
         return f"{torch.cuda.get_device_name(device)} is not a Hopper GPU"
     if dtype not in (torch.bfloat16, torch.float16):
@@ -67,7 +68,25 @@ def plan(
             raise ValueError(f"config pins the fused route, but {reason}; pass config=None")
         return Explanation("torch", reason)
     gpu = hardware.query(device.index)
-    return choose(problem, gpu) if config is None else pin(problem, gpu, config)
+    if config is not None:
+        return pin(problem, gpu, config)
+    for answer in tuned.ask(_question(gpu, dtype, problem), lambda: shortlist(problem, gpu)):
+        if can_serve(problem, gpu, answer):
+            return Explanation("fused" if answer else "split", "tuned", answer)
+        warnings.warn(f"normfuse is ignoring the tuned {answer}, which does not fit", stacklevel=2)
+    return choose(problem, gpu)
+
+
+def _question(gpu: hardware.Hardware, dtype: torch.dtype, problem: Problem) -> tuned.Question:
+    """Fields at their defaults are left out, so a new one does not change stored questions."""
+    rounded = problem._replace(rows=1 << max(problem.rows - 1, 0).bit_length())._asdict()
+    defaults = Problem._field_defaults.items()
+    fields = {name: value for name, value in rounded.items() if (name, value) not in defaults}
+    return tuned.question(gpu.name, "gemm", fields | {"dtype": DTYPE_NAMES[dtype]})
+
+
+def forget_plans() -> None:
+    plan.cache_clear()
 
 
 @functools.lru_cache(maxsize=4096)

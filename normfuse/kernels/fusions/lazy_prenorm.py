@@ -13,23 +13,27 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import cutlass.cute as cute
-from cutlass import Float32
 
-from normfuse.kernels.activation import ACTIVATIONS
-from normfuse.kernels.control import Variable
-from normfuse.kernels.fragment import Fragment, first_in_lane, row_constant, row_values, widen
-from normfuse.kernels.fusion import (
+from normfuse.fusion import (
     ColumnVector,
     DepthVector,
+    Float32,
+    Fragment,
     Fusion,
     InputScan,
     OutputRows,
     OutputTile,
     Piece,
     Tile,
+    Variable,
+    activate,
+    first_in_lane,
+    inverse_root,
+    quad_reduce,
+    row_constant,
+    row_values,
+    widen,
 )
-from normfuse.kernels.norm import inverse_root
-from normfuse.kernels.reduce import quad_reduce
 
 
 class RunningSum:
@@ -94,7 +98,7 @@ class LayerScan:
     def moments(self, depth: int) -> tuple[Fragment | None, Fragment]:
         mean = self._offsets.total() * (1 / depth)
         variance = self._squares.total() * (1 / depth) - mean * mean
-        return mean, ACTIVATIONS["relu"](variance)
+        return mean, activate("relu", variance)
 
 
 @dataclass(frozen=True)
@@ -159,5 +163,5 @@ class LazyPreNorm(Fusion):
             return product
 
         for chunk in tile.chunks:
-            y = ACTIVATIONS[self.activation](linear(chunk, 0))
+            y = activate(self.activation, linear(chunk, 0))
             arguments.y.store(chunk, y * linear(chunk, 1) if self.gated else y)

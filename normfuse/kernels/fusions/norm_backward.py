@@ -13,18 +13,21 @@ from typing import NamedTuple
 
 from cutlass import Float16
 
-from normfuse.kernels.fragment import Fragment, pinned, row_constant, widen
-from normfuse.kernels.fusion import (
+from normfuse.fusion import (
     ColumnSums,
     ColumnVector,
+    Fragment,
     Fusion,
     InputRows,
     InputTile,
     OutputTile,
     Tile,
+    input_gradient,
+    lane_sums,
+    pinned,
+    row_constant,
+    widen,
 )
-from normfuse.kernels.norm import input_gradient
-from normfuse.kernels.reduce import lane_sums
 
 
 @dataclass(frozen=True)
@@ -87,9 +90,9 @@ class NormBackward(Fusion):
         if arguments.grad_normed:
             grad += arguments.grad_normed.load(chunk)
         if arguments.grad_norm_weight:
-            arguments.grad_norm_weight.add(chunk, grad * unit)
+            arguments.grad_norm_weight.add(chunk, grad * unit, mask=False)
         if arguments.grad_norm_bias:
-            arguments.grad_norm_bias.add(chunk, grad)
+            arguments.grad_norm_bias.add(chunk, grad, mask=False)
         normed = unit
         if arguments.norm_weight:
             weight = arguments.norm_weight.load(chunk)

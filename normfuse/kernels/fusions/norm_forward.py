@@ -7,11 +7,18 @@ y = norm(z) * norm_weight + norm_bias + post_residual
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from cutlass import Float32
-
-from normfuse.kernels.fragment import pinned
-from normfuse.kernels.fusion import ColumnVector, Fusion, InputTile, OutputRows, OutputTile, Tile
-from normfuse.kernels.norm import layer_normalize, rms_normalize
+from normfuse.fusion import (
+    ColumnVector,
+    Float32,
+    Fusion,
+    InputTile,
+    OutputRows,
+    OutputTile,
+    Tile,
+    layer_normalize,
+    pinned,
+    rms_normalize,
+)
 
 
 @dataclass(frozen=True)

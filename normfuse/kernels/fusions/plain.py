@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from normfuse.kernels.fusion import ColumnVector, Fusion, InputTile, OutputTile, Tile
+from normfuse.fusion import ColumnVector, Fusion, InputTile, OutputTile, Tile
 
 
 @dataclass(frozen=True)

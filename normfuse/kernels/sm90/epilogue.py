@@ -9,12 +9,14 @@ from cutlass.memory import SmemAllocator
 
 from normfuse.config import ITEM_BYTES
 from normfuse.kernels.barrier import Barriers
+from normfuse.kernels.blame import blaming
 from normfuse.kernels.control import only_if
+from normfuse.kernels.declarations import SCALARS
 from normfuse.kernels.fragment import DTYPES, ROWS, Fragment, row_offsets
 from normfuse.kernels.reduce import ClusterExchange, GridExchange
 from normfuse.kernels.sm90.matrices import InputRing, OutputRing, StagedOutput, UnalignedMatrix
 from normfuse.kernels.sm90.spec import CONSUMER_WARPS, GemmSpec, Operand
-from normfuse.kernels.sm90.tile import TileOperand, WarpTile
+from normfuse.kernels.sm90.tile import TileInput, TileOutput, TileSums, TileVector, WarpTile
 from normfuse.kernels.sm90.tma import tile_layout, tile_slots
 from normfuse.kernels.sm90.vectors import (
     FetchedRows,
@@ -24,6 +26,7 @@ from normfuse.kernels.sm90.vectors import (
     StoredRows,
 )
 from normfuse.kernels.sm90.walk import TileWalk
+from normfuse.kernels.table import GatheredTable
 
 
 class EpilogueMemory:
@@ -91,7 +94,7 @@ class Epilogue:
             InputRing(*parts, warp * buffers.input_slots, buffers.input_slots)
             for parts in zip(descriptors, memory.inputs, memory.loaded, strict=True)
         ]
-        # A team is the CTAs that share rows. Only fusions that exchange values have fixed ones.
+        # A team is the CTAs that share rows. Exchanges and column sums keep it fixed.
         team = walk.cluster // spec.column_blocks * config.cluster_m + walk.rank_m
         column = walk.tile(0)[1]
         if isinstance(memory.exchange, ClusterExchange):
@@ -158,8 +161,7 @@ class Epilogue:
                     place = self._rows(index), self._segment_column
                     width = spec.segments[segment].width
                     tile = WarpTile(spec, width, place, strip, self._memory.exchange)
-                    operands = self._operands(segment, index, output_ring)
-                    spec.fusion.finish(tile, spec.fusion.Arguments(*operands))
+                    self._run_fusion(tile, list(self._operands(segment, index, tile, output_ring)))
 
     def close(self) -> None:
         """After the warp's last tile."""
@@ -180,28 +182,43 @@ class Epilogue:
             vector.publish()
         cute.arch.barrier(barrier_id=1 + self._group, number_of_threads=128)
 
-    def _operands(self, segment: int, strip: int, output_ring: OutputRing) -> Iterator[Any]:
+    def _run_fusion(self, tile: WarpTile, operands: Sequence[Any]) -> None:
+        fusion = self._spec.fusion
+        arguments = fusion.Arguments(*operands)
+        with blaming(fusion, "finish"):
+            if fusion.finish(tile, arguments) is not None:
+                raise TypeError("it returned a value; it must store its results in its outputs")
+            tile.check_exchanges_finished()
+            for name, operand in arguments._asdict().items():
+                if not getattr(operand, "is_finished", True):
+                    verb = "load" if isinstance(operand, TileInput) else "store"
+                    raise RuntimeError(f"it did not {verb} all of {name}")
+
+    def _operands(
+        self, segment: int, strip: int, tile: WarpTile, output_ring: OutputRing
+    ) -> Iterator[Any]:
         """The fusion's arguments, as the objects through which it reaches one strip of them."""
         opened: dict[str, Iterator[Any]] = {
-            "ColumnVector": iter(self._vectors[segment]),
-            "ColumnSums": iter(self._sums),
+            "ColumnVector": (TileVector(tile, vector) for vector in self._vectors[segment]),
+            "ColumnSums": (TileSums(tile, sums, self._walk.rows) for sums in self._sums),
             "InputRows": iter(self._fetched_rows[strip]),
         }
-        rings, positions = iter(self._rings), self._positions[strip]
+        rings, positions, width = iter(self._rings), self._positions[strip], tile.chunk_width
         operands = self._spec.segments[segment].operands
         for operand, argument in zip(operands, self._arguments[segment], strict=True):
-            if operand is None or operand.kind in ("Float32", "DepthVector"):
+            if operand is None or operand.kind in (*SCALARS, "DepthVector"):
                 yield argument
             elif operand.kind in opened:
                 yield next(opened[operand.kind])
+            elif operand.kind == "Table":
+                yield GatheredTable(argument, width)
             elif operand.kind == "OutputRows":
                 yield StoredRows(argument, self._rows(strip), self._segment_column)
-            elif not operand.by_tma:
-                yield TileOperand(
-                    UnalignedMatrix(argument, self._spec.buffers.chunk_width), positions
-                )
             elif operand.kind == "InputTile":
-                yield TileOperand(next(rings), positions)
-            else:
+                source = next(rings) if operand.by_tma else UnalignedMatrix(argument, width)
+                yield TileInput(source, positions)
+            elif operand.by_tma:
                 slots = self._memory.output_slots(operand)
-                yield TileOperand(StagedOutput(argument, slots, output_ring), positions)
+                yield TileOutput(tile, StagedOutput(argument, slots, output_ring), positions)
+            else:
+                yield TileOutput(tile, UnalignedMatrix(argument, width), positions)

@@ -1,6 +1,6 @@
 """A consumer warpgroup's K loop. It holds one or two *strips* of 64 rows, each one WGMMA tall."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import cutlass.cute as cute
@@ -8,9 +8,10 @@ from cutlass import AddressSpace, Float32, Int32
 from cutlass.cute.nvgpu import OperandMajorMode, warp, warpgroup
 
 from normfuse.config import TILE_K
+from normfuse.kernels.blame import as_shape, blaming
 from normfuse.kernels.control import only_if, opaque, runtime_range
 from normfuse.kernels.fragment import DTYPES, Fragment, columns_below
-from normfuse.kernels.fusion import Piece
+from normfuse.kernels.fusion import Fusion, InputScan, Piece
 from normfuse.kernels.sm90.spec import GemmSpec
 from normfuse.kernels.sm90.stages import Stages, Step
 
@@ -130,13 +131,13 @@ class MainLoop:
             # All at once: beside WGMMA a read takes over 100 cycles, which only the first exposes.
             views = [read(step, piece, columns) for piece in range(_PIECES)]
             if first:
-                scans = [spec.fusion.start_scan(strip) for strip in zip(*views, strict=True)]
+                scans = [_start_scan(spec.fusion, strip) for strip in zip(*views, strict=True)]
             # One half of the step multiplies while the other half's registers are filled.
             for half in (range(_PIECES // 2), range(_PIECES // 2, _PIECES)):
                 for piece in half:
                     for strip, view in enumerate(views[piece]):
                         operand = tCrX[None, strip, piece]
-                        operand.store(scans[strip].visit(view).reshape(operand.shape))
+                        operand.store(_visit(scans[strip], view).reshape(operand.shape))
                 warpgroup.fence()
                 for piece in half:
                     self._multiply(accumulator, tCrX[None, None, piece], step, piece, first)
@@ -145,6 +146,19 @@ class MainLoop:
                 if half.start == 0 and not first:
                     stages.release(stages.step(turn, k - 1))
         return scans
+
+
+def _start_scan(fusion: Fusion, leading: Sequence[Piece]) -> InputScan:
+    with blaming(fusion, "start_scan"):
+        scan = fusion.start_scan(leading)
+        if not hasattr(scan, "visit"):
+            raise TypeError(f"it returned {scan!r}; it must return an object with a visit method")
+        return scan
+
+
+def _visit(scan: InputScan, piece: Piece) -> Fragment:
+    with blaming(scan, "visit"):
+        return as_shape(scan.visit(piece), piece.values.shape, "the GEMM").to(piece.values.dtype)
 
 
 def _swizzled(address: Int32) -> Int32:

@@ -98,8 +98,7 @@ class InputRing:
 
     def load(self, position: Coordinate) -> Fragment:
         index = self._taken
-        if index == len(self._positions) or position is not self._positions[index]:
-            raise RuntimeError("InputTile.load must take each chunk once, in order")
+        assert position is self._positions[index]
         self._taken += 1
         bit = index % self._depth
         self._loaded.wait(self._first_slot + bit, (self._phases.value >> bit) & 1)

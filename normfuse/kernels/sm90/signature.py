@@ -7,6 +7,7 @@ from cutlass import Float32, Int32, Int64
 from cutlass.cute.runtime import make_fake_stream, make_fake_tensor
 
 from normfuse.config import ITEM_BYTES
+from normfuse.kernels.declarations import SCALARS
 from normfuse.kernels.fragment import DTYPES
 from normfuse.kernels.sm90.spec import GemmSpec, Operand
 
@@ -23,12 +24,14 @@ def _matrix(
 def _operand(operand: Operand | None, rows: Any, depth: int, width: int) -> Any:
     if operand is None:
         return None
-    if operand.kind == "Float32":
-        return Float32(0)
+    if operand.kind in SCALARS:
+        return Float32(0) if operand.kind == "Float32" else Int32(0)
+    if operand.kind == "Table":
+        return _matrix(operand.dtype, (cute.sym_int32(), operand.width))
     if operand.kind == "DepthVector":
         return make_fake_tensor(DTYPES[operand.dtype], (depth,), (1,), assumed_align=16)
     if operand.kind in ("InputRows", "OutputRows"):
-        return make_fake_tensor(Float32, (rows,), (1,))
+        return make_fake_tensor(DTYPES[operand.dtype], (rows,), (1,))
     if operand.kind == "ColumnSums":
         return _matrix(operand.dtype, (cute.sym_int32(), width), by_tma=False)
     if operand.kind == "ColumnVector":

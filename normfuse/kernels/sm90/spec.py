@@ -8,6 +8,7 @@ from itertools import accumulate
 from typing import Any, Literal
 
 from normfuse.config import ITEM_BYTES, TILE_K, GemmConfig
+from normfuse.kernels.declarations import Kind
 from normfuse.kernels.fusion import Fusion
 from normfuse.kernels.sm90.schedule import Schedule
 
@@ -20,17 +21,6 @@ _LONG_LIVED_REGISTERS = 176  # Of a consumer's 240. An epilogue needs the rest a
 _REGISTERS_PER_INPUT = 16
 _L2_WEIGHT_BYTES = 12 << 20
 
-Kind = Literal[
-    "ColumnSums",
-    "ColumnVector",
-    "DepthVector",
-    "Float32",
-    "InputRows",
-    "InputTile",
-    "OutputRows",
-    "OutputTile",
-]
-
 
 @dataclass(frozen=True)
 class Operand:
@@ -40,6 +30,8 @@ class Operand:
     dtype: str = "float32"
     by_tma: bool = False
     """Tiles whose rows are not 16-byte aligned go straight between registers and global memory."""
+    width: int = 0
+    """Of a table."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +68,8 @@ class GemmSpec:
     x_transposed: bool = False
     weight_transposed: bool = False
     watchdog: bool = False
+    fusion_key: str = ""
+    """For a fusion outside the package, whose source the cache would not otherwise know."""
 
     def __str__(self) -> str:
         widths = "+".join(str(segment.width) for segment in self.segments)
@@ -130,7 +124,8 @@ class GemmSpec:
     @property
     def keeps_columns(self) -> bool:
         """Whether each CTA must stay in one column of tiles."""
-        return self.exchange is not None or self.buffers.resident_weight
+        sums = self.segments[0].of_kind("ColumnSums")
+        return bool(self.exchange or sums or self.buffers.resident_weight)
 
     @cached_property
     def schedule(self) -> Schedule:
@@ -167,7 +162,7 @@ class GemmSpec:
     def _spare_registers(self) -> int:
         """Of a consumer's long-lived registers. An estimate, which the spill tests hold to."""
         segment, accumulators = self.segments[0], self.config.strips * self.config.tile_n // 2
-        inputs = _REGISTERS_PER_INPUT * len(segment.of_kind("InputTile"))
+        inputs = _REGISTERS_PER_INPUT * len(segment.of_kind("InputTile") + segment.of_kind("Table"))
         # Saved statistics go with a second visit to an input, which stays packed in registers.
         revisited = self.tile_width // 4 if segment.of_kind("InputRows") else 0
         return _LONG_LIVED_REGISTERS - accumulators - inputs - revisited
@@ -215,6 +210,8 @@ class GemmSpec:
         light = max(item_bytes) < 4 and len(self.staged_inputs) < 3
         roomy = light and self._spare_registers >= 0 and not self.segments[0].of_kind("ColumnSums")
         widths = (32, 64) if roomy and self.tile_width % 64 == 0 else (32,)
+        if self.fusion.chunk_width:
+            widths = (self.fusion.chunk_width,)
         may_keep_weight = self.config.cluster_m == 1 and self.column_blocks == 1
         least = [Buffers(2, width, 1, 1, False) for width in widths]
         if may_keep_weight:

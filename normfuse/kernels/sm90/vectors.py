@@ -8,6 +8,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32
 
+from normfuse.kernels.blame import as_shape
 from normfuse.kernels.control import only_if
 from normfuse.kernels.fragment import (
     QUAD,
@@ -99,19 +100,22 @@ class FetchedRows:
     """Read ahead of the K loop, which hides the latency."""
 
     def __init__(self, vector: cute.Tensor, rows: Fragment) -> None:
-        self._values = row_values(_clamped(vector, rows[0]), _clamped(vector, rows[1]))
+        self._values = _clamped(vector, rows[0]), _clamped(vector, rows[1])
+        self._dtype = Int32 if vector.element_type.is_integer else Float32
 
     def load(self) -> Fragment:
-        return self._values
+        return row_values(*map(self._dtype, self._values))
 
 
 class StoredRows:
     def __init__(self, vector: cute.Tensor, rows: Fragment, column: Int32) -> None:
         self._vector, self._rows, self._column = vector, rows, column
+        self.is_finished = False
 
     def store(self, values: Fragment) -> None:
+        values, self.is_finished = as_shape(values, (1, 2, 1), "OutputRows.store"), True
         rows = [self._rows[0], self._rows[1]]
         is_writer = (self._column == 0) & (cute.arch.lane_idx() % QUAD == 0)
         for row, value in zip(rows, (values[0], values[1]), strict=True):
             with only_if(is_writer & (row < self._vector.shape[0])):
-                self._vector[row] = value
+                self._vector[row] = Float32(value)

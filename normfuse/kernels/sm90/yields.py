@@ -7,11 +7,9 @@ DeepGEMM's notes on interleaving FFMA pointed to it.
 """
 
 import struct
-from collections.abc import Iterator
 
-_ELF_MAGIC = b"\x7fELF"
-_CUDA_MACHINE = 190
-_EXECUTABLE_FLAG = 0x4
+from normfuse.kernels import cubin
+
 _LONGEST_RUN = 2
 
 # An instruction is two 64-bit words. The opcode is in the first and the scheduling in the second.
@@ -25,7 +23,7 @@ _OPERAND_REUSE = 0xF << 58  # Meaningless across a change of warp, and invalid b
 def add_yields(host_object: bytes) -> bytes:
     """`host_object`, with yields among the instructions that would not stall."""
     patched = bytearray(host_object)
-    for section in _device_code(host_object):
+    for section in cubin.instructions(host_object):
         run = 0
         for offset in section:
             operation, control = struct.unpack_from("<QQ", patched, offset)
@@ -37,24 +35,3 @@ def add_yields(host_object: bytes) -> bytes:
                 )
                 run = 0
     return bytes(patched)
-
-
-def find_cubin(host_object: bytes) -> int:
-    """Where the GPU's ELF image starts inside the host's."""
-    start = 0
-    while (start := host_object.find(_ELF_MAGIC, start + 1)) > 0:
-        if struct.unpack_from("<H", host_object, start + 18)[0] == _CUDA_MACHINE:
-            return start
-    raise RuntimeError("the compiled object holds no uncompressed cubin")
-
-
-def _device_code(host_object: bytes) -> Iterator[range]:
-    """The offsets of the instructions in each executable section."""
-    cubin = find_cubin(host_object)
-    (table,) = struct.unpack_from("<Q", host_object, cubin + 40)
-    header_bytes, headers = struct.unpack_from("<HH", host_object, cubin + 58)
-    for index in range(headers):
-        header = cubin + table + index * header_bytes
-        flags, _, offset, size = struct.unpack_from("<QQQQ", host_object, header + 8)
-        if flags & _EXECUTABLE_FLAG:
-            yield range(cubin + offset, cubin + offset + size, 16)

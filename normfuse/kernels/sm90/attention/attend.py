@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import cutlass.cute as cute
 from cutlass import Float32, Int32
 
-from normfuse.kernels.activation import ACTIVATIONS
+from normfuse.kernels.activation import activate
 from normfuse.kernels.control import end_basic_block, only_if
 from normfuse.kernels.fragment import DTYPES, Fragment, pinned, widen
 from normfuse.kernels.sm90.attention.buffers import KeyStages
@@ -97,7 +97,7 @@ class TileAttention:
             else:
                 # Keys past the end are zero, and so are their values: they need no mask.
                 for name in activation_branches(self._spec.activations, self._first_head + head):
-                    scores.store(ACTIVATIONS[name](scores.load() * scale))
+                    scores.store(activate(name, scores.load() * scale))
                 weights.store(pinned(scores.load().to(dtype)))
             self._values(sums, weights, first_slot + head, True)
 

@@ -14,7 +14,7 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32
 from cutlass.cute.nvgpu import warpgroup
 
-from normfuse.kernels.activation import WITH_SLOPE
+from normfuse.kernels.activation import with_slope
 from normfuse.kernels.control import end_basic_block
 from normfuse.kernels.fragment import DTYPES, pinned
 from normfuse.kernels.sm90.attention.attend import SharedRows, activation_branches
@@ -43,7 +43,7 @@ class KeptSlopes(NamedTuple):
             for name in activation_branches(self.spec.activations, self.head):
                 for part in range(2):
                     end_basic_block()
-                    results = WITH_SLOPE[name](part_of(scores, part).load() * self.scale)
+                    results = with_slope(name, part_of(scores, part).load() * self.scale)
                     for registers, values in zip((weights, slopes), results, strict=True):
                         part_of(registers, part).store(pinned(values.to(dtype)))
             self.handoff.write(half, WEIGHTS, weights.load())

@@ -10,7 +10,7 @@ import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32
 from cutlass.cute.nvgpu import warpgroup
 
-from normfuse.kernels.activation import WITH_SLOPE
+from normfuse.kernels.activation import with_slope
 from normfuse.kernels.control import end_basic_block, only_if, runtime_range
 from normfuse.kernels.fragment import DTYPES, Fragment, pinned, widen
 from normfuse.kernels.sm90.attention.attend import SharedRows, activation_branches
@@ -88,7 +88,7 @@ class TileGradients(NamedTuple):
                     values = final_weights(x.load(), self.scale, self.softmax[head].log_total, keys)
                     slopes = values
                 else:
-                    values, slopes = WITH_SLOPE[name](x.load() * self.scale)
+                    values, slopes = with_slope(name, x.load() * self.scale)
                 kept.store(pinned(values.to(dtype)))
                 grads.store(pinned((widen(grads.load()) * slopes).to(dtype)))
         return grad_scores, weights

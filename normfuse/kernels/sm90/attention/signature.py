@@ -43,11 +43,11 @@ class _Fakes:
         def vector(dtype: Any, length: Any) -> cute.Tensor:
             return make_fake_tensor(dtype, (length,), (cute.sym_int64(),))
 
-        spec, integers = self._spec, {"int32": Int32, "int64": Int64}
+        spec = self._spec
         plan = make_fake_tensor(
             Int64, (cute.sym_int32(), PLAN_COLUMNS), (PLAN_COLUMNS, 1), assumed_align=16
         )
-        offsets = (d and vector(integers[d], cute.sym_int32()) for d in spec.offset_dtypes)
+        offsets = (d and vector(DTYPES[d], cute.sym_int32()) for d in spec.offset_dtypes)
         width = spec.heads * spec.head_size
         parameters = (d and vector(DTYPES[d], width) for d in spec.norm_dtypes or (None,) * 3)
         return plan, *offsets, *parameters, self.row_values(2) if spec.saves_statistics else None

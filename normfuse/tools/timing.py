@@ -1,4 +1,4 @@
-"""Times contenders against each other on the GPU."""
+"""Times contenders against each other."""
 
 import random
 import statistics
@@ -52,16 +52,19 @@ def _host_seconds(contender: Contender) -> float:
     return time.perf_counter() - start
 
 
-def wall_times(contenders: Mapping[str, Contender], calls: int = 500) -> dict[str, float]:
+def wall_times(
+    contenders: Mapping[str, Contender], calls: int = 500, on_gpu: bool = True
+) -> dict[str, float]:
     """Median microseconds per call in a Python loop, the host's share included."""
     samples: dict[str, list[float]] = {name: [] for name in contenders}
+    synchronize: Callable[[], None] = torch.cuda.synchronize if on_gpu else lambda: None
     for _ in range(9):
         for name, contender in contenders.items():
             contender(0)
-            torch.cuda.synchronize()
+            synchronize()
             start = time.perf_counter()
             for call in range(calls):
                 contender(call)
-            torch.cuda.synchronize()
+            synchronize()
             samples[name].append(1e6 * (time.perf_counter() - start) / calls)
     return {name: statistics.median(times) for name, times in samples.items()}

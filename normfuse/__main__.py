@@ -1,0 +1,3 @@
+from normfuse.tools.cli import main
+
+main()

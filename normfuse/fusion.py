@@ -1,0 +1,71 @@
+"""All that a kernel author needs in order to write a fusion for `normfuse.gemm`.
+
+The built-in fusions use this module and the CuTe DSL, and nothing else. Importing it loads the DSL.
+"""
+
+import sys
+
+_excepthook = sys.excepthook
+try:
+    from cutlass import Float32, Int32
+
+    from normfuse.kernels.activation import activate, ops
+    from normfuse.kernels.control import Variable
+    from normfuse.kernels.fragment import (
+        Fragment,
+        first_in_lane,
+        pinned,
+        row_constant,
+        row_values,
+        widen,
+    )
+    from normfuse.kernels.fusion import (
+        ColumnSums,
+        ColumnVector,
+        DepthVector,
+        Fusion,
+        InputRows,
+        InputScan,
+        InputTile,
+        OutputRows,
+        OutputTile,
+        Piece,
+        Table,
+        Tile,
+    )
+    from normfuse.kernels.norm import input_gradient, inverse_root, layer_normalize, rms_normalize
+    from normfuse.kernels.reduce import lane_sums, quad_reduce
+finally:
+    sys.excepthook = _excepthook  # The DSL replaces it.
+
+__all__ = [
+    "ColumnSums",
+    "ColumnVector",
+    "DepthVector",
+    "Float32",
+    "Fragment",
+    "Fusion",
+    "InputRows",
+    "InputScan",
+    "InputTile",
+    "Int32",
+    "OutputRows",
+    "OutputTile",
+    "Piece",
+    "Table",
+    "Tile",
+    "Variable",
+    "activate",
+    "first_in_lane",
+    "input_gradient",
+    "inverse_root",
+    "lane_sums",
+    "layer_normalize",
+    "ops",
+    "pinned",
+    "quad_reduce",
+    "rms_normalize",
+    "row_constant",
+    "row_values",
+    "widen",
+]

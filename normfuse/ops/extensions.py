@@ -1,0 +1,116 @@
+"""Takes in a user's fusion or activation: checks it once, and finds its key on every call.
+
+Dynamo traces all of this, and so guards on each field.
+"""
+
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from normfuse import reference, registry
+from normfuse.activation import Activation
+from normfuse.kernels.declarations import check_fusion
+from normfuse.kernels.fusion import Fusion
+
+_keys: dict[tuple[Any, str], str] = {}
+
+
+def constant(function: Any) -> Any:
+    """`torch.compiler.assume_constant_result`, without its slow import of Dynamo."""
+    function._dynamo_marked_constant = True
+    return function
+
+
+def key_of(instance: Fusion | Activation) -> str:
+    key: str = _key(_describe(instance, ""))
+    return key
+
+
+@constant
+def is_key(name: str | None) -> bool:
+    """The backend hands keys that it finds in a graph back to the ops."""
+    return name is not None and registry.is_current(name)
+
+
+def _describe(value: Any, place: str) -> Any:
+    if isinstance(value, (Fusion, Activation)):
+        cls, names = type(value), _field_names(type(value))
+        if not torch.compiler.is_compiling():
+            _check_has_no_other_state(value, names)
+        return cls, *[_describe(getattr(value, n), f"{cls.__name__}.{n}") for n in names]
+    if type(value) is tuple:
+        return tuple, *[_describe(item, place) for item in value]
+    if value is None or type(value) in (bool, str):
+        return value
+    if type(value) in (int, float, torch.SymInt, torch.SymFloat):
+        if torch.compiler.is_compiling():
+            return torch.fx.experimental.symbolic_shapes.guard_scalar(value)
+        return value
+    raise TypeError(
+        f"{place} is a {type(value).__name__}; fields are compiled in, so each must be None, a"
+        " bool, int, float or str, an Activation, or a tuple of those"
+    )
+
+
+def _check_has_no_other_state(instance: Any, names: tuple[str, ...]) -> None:
+    for name in vars(instance):
+        if name not in names and not hasattr(type(instance), name):
+            raise TypeError(f"{type(instance).__name__}.{name} must be a field or a property")
+
+
+@constant
+def _field_names(cls: type) -> tuple[str, ...]:
+    return registry.field_names(cls)
+
+
+@constant
+def _key(description: Any) -> str:
+    exact = description, repr(description)  # As 1, 1.0 and True are equal.
+    if exact not in _keys or not registry.is_current(_keys[exact]):
+        _keys[exact] = registry.register(_rebuild(description))
+    return _keys[exact]
+
+
+def _rebuild(description: Any) -> Any:
+    if type(description) is not tuple:
+        return description
+    cls, values = description[0], tuple(map(_rebuild, description[1:]))
+    if cls is tuple:
+        return values
+    instance = object.__new__(cls)
+    for name, value in zip(registry.field_names(cls), values, strict=True):
+        object.__setattr__(instance, name, value)
+    if isinstance(instance, Fusion):
+        check_fusion(instance)
+    else:
+        with _disable_current_modes():
+            _check_activation(instance)
+    return instance
+
+
+def _check_activation(activation: Activation) -> None:
+    name, step = type(activation).__name__, 1e-6
+    # Zero, then points that are unlikely to lie on a kink.
+    x = torch.cat([torch.zeros(1, device="cpu"), torch.arange(-8.0137, 8, 0.1009, device="cpu")])
+
+    def evaluate(method: str, points: torch.Tensor) -> torch.Tensor:
+        try:
+            result = reference.evaluate(getattr(activation, method), points)
+        except Exception as error:
+            raise RuntimeError(f"{name}.{method} failed on a tensor: {error!r}") from error
+        if not result[0].isfinite():
+            raise ValueError(f"{name}.{method} is {result[0]} at 0, where padding needs it finite")
+        return result[1:]
+
+    x = x.double()
+    shift = step * (x != 0)
+    expected = (evaluate("value", x + shift) - evaluate("value", x - shift)) / (2 * step)
+    found = evaluate("slope", x)
+    wrong = ~torch.isclose(found, expected, 1e-3, 1e-3) & expected.isfinite()
+    if wrong.any():
+        at = int(wrong.nonzero()[wrong.sum() // 2])
+        raise ValueError(
+            f"{name}.slope is {found[at]:.4g} at {x[at + 1]:.4g}; it must be the derivative of"
+            f" {name}.value, {expected[at]:.4g}"
+        )

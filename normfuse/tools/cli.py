@@ -1,0 +1,117 @@
+"""`python -m normfuse`."""
+
+import argparse
+import importlib.metadata
+import platform
+import sys
+from collections.abc import Sequence
+
+import torch
+
+import normfuse
+from normfuse import cache, hardware, tuned
+from normfuse.ops import routes
+from normfuse.tools import named_calls
+from normfuse.tools.precompile import precompile
+from normfuse.tools.table import aligned
+
+_ROW_COUNTS = [2**power for power in range(21)]
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m normfuse", fromfile_prefix_chars="@")
+    commands = parser.add_subparsers(required=True, metavar="command")
+    commands.add_parser("info", help="show versions, GPUs and the cache").set_defaults(run=_info)
+
+    command = commands.add_parser(
+        "precompile", help="fill the cache for named shapes; needs no GPU"
+    )
+    command.add_argument(
+        "calls",
+        nargs="+",
+        metavar="call",
+        help="such as \"linear_norm(bf16[M, 1024], bf16[512, 1024], norm='layer')\", where M stands"
+        " for any row count; or @FILE, with one on each line",
+    )
+    command.add_argument(
+        "--training",
+        action="store_true",
+        help="a step with gradients for all tensors, not inference",
+    )
+    command.set_defaults(run=_precompile)
+
+    command = commands.add_parser("cache", help="list or clear the compiled kernels")
+    actions = command.add_subparsers(required=True, metavar="action")
+    actions.add_parser("list", help="show each kernel").set_defaults(run=_list)
+    actions.add_parser("clear", help="delete the kernels, and nothing else").set_defaults(
+        run=_clear
+    )
+
+    options = parser.parse_args(arguments)
+    try:
+        options.run(options)
+    except OSError as error:
+        sys.exit(f"normfuse: {error}")
+
+
+def _info(_: argparse.Namespace) -> None:
+    rows = [("normfuse", normfuse.__version__), ("Python", platform.python_version())]
+    for package in ("torch", "nvidia-cutlass-dsl", "apache-tvm-ffi"):
+        try:
+            rows.append((package, importlib.metadata.version(package)))
+        except importlib.metadata.PackageNotFoundError:
+            rows.append((package, "not installed"))
+    for index in range(torch.cuda.device_count()):
+        if reason := routes.reason_for_torch(torch.device("cuda", index), torch.bfloat16, 0):
+            rows.append((f"GPU {index}", f"{reason}, so the ops run in PyTorch"))
+        else:
+            gpu = hardware.query(index)
+            rows.append(
+                (f"GPU {index}", f"{gpu.name}, {gpu.capacity(1)} SMs: the kernels run here")
+            )
+    if not torch.cuda.device_count():
+        rows.append(("GPU", "none, so the ops run in PyTorch"))
+    rows.append(("Cache", _summary(list(cache.entries()))))
+    rows.append(("Tuned", f"{len(tuned.stored())} decisions in {tuned.directory()}"))
+    print(aligned(rows))
+
+
+def _precompile(options: argparse.Namespace) -> None:
+    texts = [text for text in options.calls if text.strip() and not text.lstrip().startswith("#")]
+    for text in texts:  # All are checked before any takes seconds to compile.
+        try:
+            op, args, kwargs = named_calls.parse(text, 1, options.training)
+            routes.explain(op, *args, **kwargs | {"config": None} if "config" in kwargs else kwargs)
+        except (TypeError, ValueError, RuntimeError) as error:
+            sys.exit(f"normfuse cannot precompile {text}: {error}")
+    for text in texts:
+        kernels = set()
+        for rows in _ROW_COUNTS:
+            op, args, kwargs = named_calls.parse(text, rows, options.training)
+            try:
+                kernels |= set(precompile(op, *args, **kwargs))
+            except (TypeError, ValueError) as error:
+                sys.exit(f"normfuse cannot precompile {text}: {error}")
+        if not kernels:
+            sys.exit(f"{text} needs no kernel: they take bf16 or fp16, and heads of 32, 64 or 128")
+        print(f"{len(kernels)} kernels for {text}")
+    print(_summary(list(cache.entries())))
+
+
+def _list(_: argparse.Namespace) -> None:
+    entries = sorted(cache.entries(), key=lambda entry: entry.description)
+    if entries:
+        print(aligned([(e.path.name, f"{e.size // 1000} kB", e.description) for e in entries]))
+    print(_summary(entries))
+
+
+def _clear(_: argparse.Namespace) -> None:
+    entries = list(cache.entries())
+    for entry in entries:
+        entry.path.unlink(missing_ok=True)
+    print(f"Removed {_summary(entries)}")
+
+
+def _summary(entries: Sequence[cache.Entry]) -> str:
+    megabytes = sum(entry.size for entry in entries) / 1e6
+    return f"{len(entries)} kernels, {megabytes:.1f} MB, in {cache.directory()}"

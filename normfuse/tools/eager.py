@@ -1,0 +1,174 @@
+"""Each op as one would write it in PyTorch: the rival in a comparison, and in float64 the truth."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from normfuse import reference
+from normfuse.ops import checks
+from normfuse.ops.attention_call import checked_activations, checked_scale
+from normfuse.ops.gemm import gemm_by_reference
+from normfuse.ops.norms import default_eps
+from normfuse.ops.projection import pack_outputs
+from normfuse.reference import GATED, POINTWISE, Norm
+from normfuse.reference_attention import Sequences
+
+Arguments = dict[str, Any]
+Formula = Callable[[Arguments], Any]
+
+
+def formula(op_name: str, arguments: Arguments) -> Formula:
+    """A function of all the op's arguments, by name. It keeps the offsets of these `arguments`."""
+    given = SimpleNamespace(**arguments)
+    function: Callable[[Any], Any]
+    if op_name in ("gdpa", "flash_norm_attention"):
+        sides = _padding(given.q, given.cu_seqlens_q), _padding(given.k, given.cu_seqlens_k)
+        function = functools.partial(_attention if op_name == "gdpa" else _normed_attention, sides)
+    elif op_name in ("rms_norm", "layer_norm"):
+        eps = default_eps(given.x) if given.eps is None else given.eps
+        function = functools.partial(_standalone_norm, op_name.removesuffix("_norm"), eps)
+    else:
+        function = _AROUND_A_GEMM[op_name]
+    return lambda arguments: function(_Attributes(arguments))
+
+
+class _Attributes:
+    def __init__(self, values: Arguments) -> None:
+        self.values = values
+
+    def __getattr__(self, name: str) -> Any:
+        return self.values.get(name)
+
+
+def _normalize(z: Tensor, norm: Norm, dtype: torch.dtype, addend: Tensor | None = None) -> Tensor:
+    rows, addend = (None if t is None else t.reshape(-1, z.shape[-1]) for t in (z, addend))
+    assert rows is not None
+    return reference.normalize(rows, norm, dtype, addend).view(z.shape)
+
+
+def _norm_of(given: Any) -> Norm:
+    return Norm(given.norm, given.norm_weight, given.norm_bias, given.eps)
+
+
+def _linear_norm(given: Any) -> Any:
+    product = F.linear(given.x, given.weight, given.bias)
+    z = reference.add(product, given.residual)
+    y = _normalize(z, _norm_of(given), given.out_dtype or product.dtype, given.post_residual)
+    return (y, z) if given.return_prenorm else y
+
+
+def _project(given: Any, z: Tensor, weight: Any, bias: Any) -> Any:
+    is_tuple = isinstance(weight, (tuple, list))
+    weights, biases = (weight, bias or [None] * len(weight)) if is_tuple else ([weight], [bias])
+    name = checks.activation_name(
+        "activation", given.activation or "identity", (*POINTWISE, *GATED)
+    )
+    h = _normalize(z, _norm_of(given), z.dtype)
+    rounded = h.to(checks.Inputs(given.x).dtype)
+    products = [F.linear(rounded, w, b) for w, b in zip(weights, biases, strict=True)]
+    ys = [y.to(rounded.dtype) for y in reference.activate(name, products)]
+    extras = z if given.return_prenorm else None, h if given.return_normed else None
+    return pack_outputs(weight, name, ys, *extras)
+
+
+def _chain(given: Any) -> Any:
+    z = reference.add(F.linear(given.x, given.weight1, given.bias1), given.residual)
+    return _project(given, z, given.weight2, given.bias2)
+
+
+def _gemm(given: Any) -> Any:
+    arguments = {name: value for name, value in given.values.items() if name != "config"}
+    return gemm_by_reference(**arguments)
+
+
+_AROUND_A_GEMM: dict[str, Callable[[Any], Any]] = {
+    "linear_norm": _linear_norm,
+    "norm_linear": lambda given: _project(given, given.x, given.weight, given.bias),
+    "linear_norm_linear": _chain,
+    "gemm": _gemm,
+}
+
+
+def _standalone_norm(kind: str, eps: float, given: Any) -> Tensor:
+    shape, x = given.normalized_shape, given.x
+    weight, bias = (None if t is None else t.flatten() for t in (given.weight, given.bias))
+    rows = x.flatten(-1 if isinstance(shape, int) else -len(shape))
+    return _normalize(rows, Norm(kind, weight, bias, eps), x.dtype).view(x.shape)
+
+
+class _Padding(NamedTuple):
+    """Between jagged rows and `[B, longest]` places. An index of -1 is a gap."""
+
+    rows: Tensor
+    places: Tensor
+
+    def pad(self, jagged: Tensor) -> Tensor:
+        return _gather(jagged, self.rows)
+
+    def unpad(self, padded: Tensor) -> Tensor:
+        return _gather(padded.flatten(0, 1), self.places)
+
+
+def _gather(rows: Tensor, index: Tensor) -> Tensor:
+    if not len(rows):
+        return rows.sum(0).expand(*index.shape, *rows.shape[1:])
+    # Were all the gaps to read one row, backward would queue their zeros there.
+    flat, anywhere = index.flatten(), torch.arange(index.numel(), device=index.device) % len(rows)
+    picked = rows.index_select(0, torch.where(flat < 0, anywhere, flat)).unflatten(0, index.shape)
+    return torch.where(index[..., None, None] < 0, 0, picked)
+
+
+def _padding(tensor: Tensor, offsets: Tensor | None) -> _Padding | None:
+    if offsets is None:
+        return None
+    sequences = Sequences.of(tensor, offsets)
+    longest = max(itertools.chain([1], sequences.lengths))
+    starts, lengths = (torch.tensor(v, device=tensor.device).long()[:, None] for v in sequences)
+    steps = torch.arange(longest, device=tensor.device)
+    inside = steps < lengths
+    places = torch.full((len(tensor),), -1, device=tensor.device)
+    places[sequences.rows] = inside.flatten().nonzero()[:, 0]
+    return _Padding(torch.where(inside, starts + steps, -1), places)
+
+
+_Sides = tuple[_Padding | None, _Padding | None]
+
+
+def _attention(sides: _Sides, given: Any, q: Tensor | None = None) -> Tensor:
+    (queries, keys), q = sides, given.q if q is None else q
+    heads, head_size = q.shape[-2:]
+    names = checked_activations(given.activation, heads)
+    k, v = (keys.pad(t) if keys else t for t in (given.k, given.v))
+    k, v = (
+        t.repeat_interleave(heads // t.shape[2], 2) if t.shape[2] < heads else t for t in (k, v)
+    )
+    scores = torch.einsum("bqhd,bkhd->bhqk", queries.pad(q) if queries else q, k)
+    if (scale := checked_scale(given.scale, names, head_size)) != 1:
+        scores = scores * scale
+    if names == "softmax":
+        if keys:  # Not -inf: a sequence may have no keys, and its padding values are zero anyway.
+            scores = scores.masked_fill(keys.rows[:, None, None] < 0, torch.finfo(scores.dtype).min)
+        weights = scores.softmax(-1)
+    elif "," in names:
+        each = enumerate(names.split(","))
+        weights = torch.stack([reference.pointwise(n).forward(scores[:, h]) for h, n in each], 1)
+    else:
+        weights = reference.pointwise(names).forward(scores)
+    out = torch.einsum("bhqk,bkhd->bqhd", weights, v)
+    return queries.unpad(out) if queries else out
+
+
+def _normed_attention(sides: _Sides, given: Any) -> Tensor:
+    q, before = given.q, Norm("layer", given.ln_weight, given.ln_bias, given.eps)
+    outside = sides[0].places[:, None, None] < 0 if sides[0] else None
+    q = q if outside is None else torch.where(outside, 0, q)
+    u = _normalize(q.flatten(-2), before, q.dtype).view(q.shape)
+    attended, after = _attention(sides, given, u), Norm("rms", given.rms_weight, None, given.eps)
+    out = _normalize((attended + u).flatten(-2), after, q.dtype).view(q.shape) + q
+    return (out if outside is None else torch.where(outside, 0, out)).to(attended.dtype)

@@ -1,0 +1,94 @@
+"""One call for each family of kernels, at any number of rows."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+import normfuse
+from examples import adaln
+from normfuse import GemmConfig
+from tests import harness
+
+
+class Call(NamedTuple):
+    op: Callable
+    make: Callable
+    """From the number of rows to the arguments."""
+    trained: tuple[str, ...]
+    kernels: set[str]
+
+    def prepare(self, rows):
+        """A function that returns the outputs and gradients."""
+        given = self.make(rows)
+        leaves = [t.requires_grad_() for name in self.trained for t in tree_leaves(given[name])]
+
+        def run():
+            outputs = tree_leaves(self.op(**given))
+            if not leaves:
+                return outputs
+            detached = [output.detach() for output in outputs]
+            return [*detached, *torch.autograd.grad(outputs, leaves, detached)]
+
+        return run
+
+
+def _linear_norm(width, config, rows):
+    given = harness.linear_norm_inputs("cuda", rows, 256, width, extras=["residual", "norm_weight"])
+    return given | {"norm": "layer", "config": config}
+
+
+def _norm_linear(rows):
+    given = harness.norm_linear_inputs("cuda", rows, 256, (256, 128), extras=harness.AFFINE)
+    return given | {"norm": "layer", "config": GemmConfig(128, 128, 2, 1, False)}
+
+
+def _norm(width, rows):
+    x = harness.randn(max(rows * 256 // width, 1), width, device="cuda")
+    return {"x": x, "normalized_shape": width, "weight": harness.randn(width, device="cuda")}
+
+
+def _attention(keys, activation, rows):
+    lengths = [(37 * index) % 509 + 1 for index in range(max(rows // 256, 2))]
+    op = normfuse.flash_norm_attention
+    given = harness.attention_inputs(op, "cuda", lengths, (len(lengths), keys))
+    return given | {"activation": activation}
+
+
+_ATTENTION = ("q", "k", "v", "ln_weight"), {"attention", "attention_backward"}
+_ROWWISE = ("x", "weight"), {"norm_forward", "norm_backward"}
+partial = functools.partial
+CALLS = {
+    "cluster norm": Call(
+        normfuse.linear_norm,
+        partial(_linear_norm, 384, GemmConfig(cluster_n=3)),
+        (),
+        {"NormForward"},
+    ),
+    "norm through L2": Call(
+        normfuse.linear_norm,
+        partial(_linear_norm, 512, GemmConfig(cluster_n=2)),
+        (),
+        {"NormForward"},
+    ),
+    "lazy pre-norm and its backward": Call(
+        normfuse.norm_linear,
+        _norm_linear,
+        ("x", "norm_weight"),
+        {"fold", "LazyPreNorm", "NormBackward"},
+    ),
+    "standalone norm": Call(normfuse.layer_norm, partial(_norm, 1024), *_ROWWISE),
+    "standalone norm in clusters": Call(normfuse.rms_norm, partial(_norm, 65536), *_ROWWISE),
+    "attention": Call(normfuse.flash_norm_attention, partial(_attention, 128, "silu"), *_ATTENTION),
+    "attention over long keys": Call(
+        normfuse.flash_norm_attention, partial(_attention, 200, "softmax"), *_ATTENTION
+    ),
+    "own fusion": Call(
+        normfuse.gemm,
+        lambda rows: adaln.make_arguments("cuda", rows // 64 + 1, 64, 256),
+        (),
+        {"AdaLN"},
+    ),
+}

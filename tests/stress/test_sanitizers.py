@@ -1,0 +1,46 @@
+"""Each family of kernels under `compute-sanitizer`, with enough rows that every ring wraps."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.stress.kernels import CALLS
+
+# Two or three clusters stand in for the whole GPU, so that each takes many tiles of a small input.
+_PROGRAM = """
+import dataclasses, sys, torch
+from normfuse import hardware
+from normfuse.ops import replay
+from tests.stress.kernels import CALLS
+
+small = dataclasses.replace(hardware.query(0), resident_clusters=(8, 4, 2, 2, 2, 2, 2, 2))
+hardware.query = lambda _: small
+for name, call in CALLS.items():
+    with replay.recording() as launches:
+        assert all(result.isfinite().all() for result in call.prepare(1333)())
+    assert launches
+    print("Ran", name)
+"""
+
+
+def sanitize(tool, *options):
+    command = ["compute-sanitizer", "--tool", tool, "--report-api-errors", "no", *options]
+    command += ["--kernel-name", "kns=normfuse", sys.executable, "-c", _PROGRAM]
+    environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    result = subprocess.run(command, capture_output=True, text=True, env=environment)
+    print(result.stdout)
+    assert result.stdout.count("Ran ") == len(CALLS), result.stderr
+    return result.stdout
+
+
+@pytest.mark.parametrize("tool", ["memcheck", "synccheck"])
+def test_clean(tool):
+    assert "ERROR SUMMARY: 0 errors" in sanitize(tool)
+
+
+def test_racecheck():
+    report = sanitize("racecheck", "--print-limit", "0")
+    assert re.search(r"RACECHECK SUMMARY: 0 hazards", report)
