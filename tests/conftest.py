@@ -9,6 +9,7 @@ import normfuse.ops.attention_launch
 import normfuse.ops.gemm_launch
 import normfuse.ops.replay
 import normfuse.ops.rowwise
+import normfuse.ops.unfold
 
 pytest.register_assert_rewrite("tests.harness")
 
@@ -84,5 +85,6 @@ def launches(monkeypatch):
     monkeypatch.setattr(normfuse.ops.replay, "_replays", {})
     spy(normfuse.ops.gemm_launch, describe_gemm)
     spy(normfuse.ops.rowwise, lambda name, *rest: harness.Launch(name, None, rest))
+    spy(normfuse.ops.unfold, lambda *dtypes: harness.Launch("unfold", None, dtypes))
     spy(normfuse.ops.attention_launch, describe_attention)
     return harness.launches

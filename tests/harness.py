@@ -10,6 +10,7 @@ import normfuse
 from tests import formulas
 
 Launch = collections.namedtuple("Launch", "name config details")
+_KINKS = {"relu": [0], "leaky_relu": [0], "hardswish": [-3, 3]}
 launches = []
 AS_PLANNED = "fused or split, whichever `explain` says"
 
@@ -118,8 +119,9 @@ def check(
     for outputs in (inferred, trained):
         for index, results in enumerate(zip(outputs, eager, exact, strict=True)):
             assert_accurate(*results, f"output {index}")
+    smooth = _away_from_kinks(formula, inputs[2])
     with torch.autocast(first_input(arguments).device.type, enabled=False):
-        _check_gradients(inputs, (trained, eager, exact), losses or range(len(eager)))
+        _check_gradients(inputs, (trained, eager, exact), losses or range(len(eager)), smooth)
     if "q" in arguments and route != "torch" and arguments["q"].numel():
         assert "attention_backward" in launched()
     if backward and route != "torch":
@@ -130,9 +132,23 @@ def check(
     return inferred
 
 
-def _check_gradients(inputs, outputs, losses):
+def _away_from_kinks(formula, given):
+    """For each activated output, where its input is too far from a kink for rounding to cross it.
+
+    A crossing flips a slope, in eager as in a kernel, and which of them has more is down to luck.
+    """
+    if "q" in given or not (kinks := _KINKS.get(given.get("activation"))):
+        return {}
+    bare = {"activation": None, "return_prenorm": False, "return_normed": False}
+    inputs = [u.detach() for u in tree_leaves(formula(**given | bare))]
+    distances = [torch.stack([(u - kink).abs() for kink in kinks]).amin(0) for u in inputs]
+    margins = [0.02 * u.square().mean().sqrt() for u in inputs]
+    return dict(enumerate(map(torch.gt, distances, margins)))
+
+
+def _check_gradients(inputs, outputs, losses, smooth):
     losses = [index for index in losses if outputs[1][index].requires_grad]
-    incoming = [torch.randn_like(outputs[1][index]) for index in losses]
+    incoming = [torch.randn_like(outputs[1][index]) * smooth.get(index, 1) for index in losses]
     originals = [grad.clone() for grad in incoming]
     names = [n for n, value in inputs[0].items() for t in tensors_in(value) if t.requires_grad]
     gradients = [

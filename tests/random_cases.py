@@ -15,8 +15,6 @@ from normfuse.cost import Problem
 from tests import formulas, fusions, harness
 
 DRAWS = 40
-# Near a kink rounding flips a slope, in eager as in the kernels. Few rows cannot average that out.
-_KINKED = "relu", "leaky_relu", "hardswish"
 _WIDTHS = 64, 72, 100, 128, 200, 256, 264, 384, 520, 576, 768, 1000, 1001, 1024, 1536, 2056
 _SAME_KERNEL = [harness.LAYOUTS[name] for name in ("last token", "split", "offset")]
 
@@ -61,8 +59,8 @@ def _some(fixed, names):
     return [name for name in names if fixed.random() < 0.5]
 
 
-def _rows(varied, most, activation=None):
-    rows = round(most ** varied.random()) + 300 * (activation in _KINKED)
+def _rows(varied, most):
+    rows = round(most ** varied.random())
     batch = varied.randint(2, 5)
     return (batch, -(-rows // batch)) if varied.random() < 0.3 else rows
 
@@ -101,7 +99,7 @@ def _linear_norm(fixed, varied, device, most):
 
 def _norm_linear(fixed, varied, device, most):
     activation, widths = _projection(fixed)
-    sizes = _rows(varied, most, activation), fixed.choice(_WIDTHS), widths
+    sizes = _rows(varied, most), fixed.choice(_WIDTHS), widths
     given = harness.norm_linear_inputs(device, *sizes, _dtype(fixed), _some(fixed, harness.AFFINE))
     flags = {"return_prenorm": fixed.random() < 0.5, "return_normed": fixed.random() < 0.2}
     return _norm_options(fixed, varied, given) | flags | {"activation": activation}
@@ -109,7 +107,7 @@ def _norm_linear(fixed, varied, device, most):
 
 def _chain(fixed, varied, device, most):
     activation, widths = _projection(fixed)
-    rows, sizes = _rows(varied, most, activation), (*fixed.choices(_WIDTHS, k=2), widths)
+    rows, sizes = _rows(varied, most), (*fixed.choices(_WIDTHS, k=2), widths)
     extras = _some(fixed, (*harness.AFFINE, "residual"))
     given = harness.chain_inputs(device, rows, sizes, _dtype(fixed), extras)
     flags = {"return_prenorm": fixed.random() < 0.4, "return_normed": fixed.random() < 0.3}

@@ -8,13 +8,14 @@ from dataclasses import replace
 import pytest
 import torch
 
-from normfuse import GemmConfig, heuristics, jit
+from normfuse import CompiledKernel, GemmConfig, heuristics, jit
 from normfuse.cost import Problem
 from normfuse.hardware import H100
 from normfuse.kernels import cubin
 from normfuse.kernels.rowwise.spec import RowwiseSpec
 from normfuse.kernels.sm90 import yields
 from normfuse.kernels.sm90.attention.spec import AttentionSpec, BackwardSpec
+from tests.hazards import overwritten_operands
 from tests.specs import backward_spec, linear_norm_spec, norm_linear_spec
 
 EPILOGUE_BYTES = {"affine": (0, 2), "residual": (2, 4), "fp32": (8, 6)}
@@ -25,6 +26,12 @@ BACKWARD_BYTES = {"unit": (2, 2), "bf16": (4, 4), "fp32": (8, 8)}
 
 def label(case):
     return " ".join(map(str, case))
+
+
+def assert_sound(spec):
+    """For kernels that feed WGMMA from registers."""
+    code = cubin.extract(jit.compile_object(spec, forbid_spills=True))
+    assert not overwritten_operands(CompiledKernel("", 0, code).sass())
 
 
 def chosen_row_tilings(operand_sets, backward):
@@ -66,7 +73,7 @@ def projection_tilings():
 
 @pytest.mark.parametrize("case", list(projection_tilings()), ids=label)
 def test_lazy_prenorm_does_not_spill(case):
-    assert jit.compile_object(norm_linear_spec(*case), forbid_spills=True)
+    assert_sound(norm_linear_spec(*case))
 
 
 @pytest.mark.parametrize("width", [72, 100, 1001, 4096, 16384, 50257, 131072])
@@ -104,7 +111,7 @@ def test_attention_does_not_spill(activations, heads, head_size, norm_dtypes):
     per_head = tuple(itertools.islice(itertools.cycle(activations), heads))
     offsets = "int32", "int64"
     spec = AttentionSpec("bfloat16", head_size, per_head, 1, 128 // head_size, offsets, norm_dtypes)
-    assert jit.compile_object(spec, forbid_spills=True)
+    assert_sound(spec)
 
 
 @pytest.mark.parametrize(
@@ -128,7 +135,7 @@ def test_attention_backward_does_not_spill(sweep, heads, head_size, activations,
     choices = head_size, per_head, heads, 128 // head_size, ("int32", None), norms, has_norms
     wanted = (has_norms and sweep != "keys",) * 3
     spec = BackwardSpec(AttentionSpec("bfloat16", *choices), sweep, wanted)
-    assert jit.compile_object(spec, forbid_spills=True)
+    assert_sound(spec)
 
 
 def test_spills_do_fail_the_build():
@@ -150,3 +157,36 @@ def test_yields_change_only_scheduling_hints(monkeypatch):
         changed += old != new
         struct.pack_into("<Q", restored, offset + 8, old)
     assert changed > 100 and restored == before
+
+
+@pytest.mark.parametrize("config", [GemmConfig(64, 64), GemmConfig(128, 256, 2, 1, False)], ids=str)
+def test_an_operand_that_the_scan_leaves_alone_is_not_overwritten_in_flight(config):
+    assert_sound(norm_linear_spec(576, (512,), config, "rms", dtype=torch.float16))
+
+
+@pytest.mark.parametrize(("allowed", "found"), [("0x0", set()), ("0x1", {"MOV R9, RZ"})])
+def test_an_overwritten_operand_is_found_around_a_loop(allowed, found):
+    lines = [
+        "MOV R9, RZ",
+        "HGMMA.64x8x16.F32 R24, R8, gdesc[UR4], R24, gsb0",
+        f"WARPGROUP.DEPBAR.LE gsb0, {allowed}",
+        "@P0 BRA `(.L_x_0)",
+        "EXIT",
+    ]
+    assert overwritten_operands(".L_x_0:\n" + "".join(f"/*0000*/ {x} ;\n" for x in lines)) == found
+
+
+def test_tma_can_step_past_a_dimension_of_one_tile_or_element(monkeypatch):
+    from normfuse.kernels.sm90 import tma
+
+    describe, shapes = tma.cpasync.make_tiled_tma_atom, []
+
+    def spy(*arguments):
+        atom, coordinates = describe(*arguments)
+        shapes.append(coordinates.shape)
+        return atom, coordinates
+
+    monkeypatch.setattr(tma.cpasync, "make_tiled_tma_atom", spy)
+    jit.compile_object(linear_norm_spec(64, 32, GemmConfig(), options="residual"))
+    jit.compile_object(AttentionSpec("bfloat16", 64, ("softmax",) * 3, 1, 2, (None, None)))
+    assert len(shapes) == 9 and not any(isinstance(n, int) for shape in shapes for n in shape)

@@ -226,3 +226,10 @@ def test_nan_stays_in_its_row(device):
     y = norm_linear(**arguments)
     assert y[7].isnan().all()
     assert torch.equal(y[8:], clean[8:]) and torch.equal(y[:7], clean[:7])
+
+
+def test_rms_without_a_weight_gives_the_same_bits_over_many_tiles(device):
+    given = inputs(device, 20000 if device == "cuda" else 99, 576, 512)
+    (expected,) = check(normfuse.norm_linear, given, config=GemmConfig(64, 256, 2, 1))
+    pinned = {"config": GemmConfig(64, 256, 2, 1)} if device == "cuda" else {}
+    assert all(torch.equal(normfuse.norm_linear(**given, **pinned), expected) for _ in range(20))

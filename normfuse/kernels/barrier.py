@@ -55,6 +55,10 @@ class Barriers:
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive(self[index])
 
+    def arrive_by_lane(self, index: Int32 | int) -> None:
+        """Arrive 32 times, where each lane has plain accesses of its own to order."""
+        cute.arch.mbarrier_arrive(self[index])
+
     def expect(self, index: Int32 | int, nbytes: Int32 | int) -> None:
         """Arrive once for the calling warp, and hold the phase open until `nbytes` have landed."""
         with cute.arch.elect_one():

@@ -11,6 +11,7 @@ from normfuse import reference
 from normfuse.ops.layout import as_rows, optional_rows
 from normfuse.ops.norm_backward import Incoming, Request, Saved, dtype_if, norm_backward, sum_rows
 from normfuse.ops.projection import Projection, spread_over
+from normfuse.ops.unfold import unfold
 from normfuse.reference import Norm
 
 
@@ -88,7 +89,6 @@ class RegroupedBackward:
         found = norm_backward(norm, saved, incoming, request)
 
         norm_weight_terms, norm_bias_terms = [], []
-        wide = stats.dtype
         for index, grad in used.items():
             shifts = saved.is_unit and needed.weights[index] and norm_bias is not None
             sums = sum_rows(grad) if shifts or needed.biases[index] else None
@@ -99,12 +99,12 @@ class RegroupedBackward:
             if not saved.is_unit:
                 grad_weights[index] = grad.T @ found.normed
                 continue
-            product = grad.T @ saved.rows
-            grad_weights[index] = _with_affine(product, sums, norm, wide)
-            if from_weights and needed.norm_weight:
-                norm_weight_terms.append((product.to(wide) * weights[index]).sum(0))
-            if from_weights and needed.norm_bias and sums is not None:
-                norm_bias_terms.append(sums @ weights[index].to(wide))
+            grad_weights[index] = product = grad.T @ saved.rows
+            if norm.is_affine:
+                shift_sums = sums if shifts else None
+                grad_weights[index], *terms = unfold(product, weights[index], shift_sums, norm)
+                norm_weight_terms += terms[:1] * (from_weights and needed.norm_weight)
+                norm_bias_terms += terms[1:] * (from_weights and needed.norm_bias)
 
         grad_norm = [
             sum(terms[1:], terms[0]).to(parameter.dtype) if terms else otherwise
@@ -115,11 +115,3 @@ class RegroupedBackward:
         ]
         grad_biases = list(compress(grad_biases, self._has_bias))
         return RegroupedGradients(found.z, found.rounded_z, (grad_weights, grad_biases, *grad_norm))
-
-
-def _with_affine(product: Tensor, sums: Any, norm: Norm, wide: torch.dtype) -> Tensor:
-    """`grad.T @ (unit * weight + bias)`, from `grad.T @ unit` and `grad`'s column sums."""
-    total = product if norm.weight is None else product * norm.weight.to(wide)
-    if norm.bias is not None:
-        total = torch.addcmul(total, sums[:, None], norm.bias)
-    return total.to(product.dtype)

@@ -58,7 +58,7 @@ def reason_for_torch(device: torch.device, dtype: torch.dtype, norm_width: int) 
     return None
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=1024)
 def plan(
     device: torch.device, dtype: torch.dtype, problem: Problem, config: GemmConfig | None
 ) -> Explanation[GemmConfig]:
@@ -89,7 +89,7 @@ def forget_plans() -> None:
     plan.cache_clear()
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=1024)
 def is_faster(device: torch.device, these: tuple[Problem, ...], those: tuple[Problem, ...]) -> bool:
     gpu = hardware.query(device.index)
     return sum(estimate(p, gpu) for p in these) < sum(estimate(p, gpu) for p in those)

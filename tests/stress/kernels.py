@@ -79,6 +79,20 @@ CALLS = {
         ("x", "norm_weight"),
         {"fold", "LazyPreNorm", "NormBackward"},
     ),
+    "chain": Call(
+        normfuse.linear_norm_linear,
+        lambda rows: harness.chain_inputs("cuda", rows, (256,) * 3, extras=harness.AFFINE),
+        ("weight2", "norm_weight"),
+        {"NormForward", "unfold"},
+    ),
+    "lazy pre-norm without a weight": Call(
+        normfuse.norm_linear,
+        lambda rows: (
+            harness.norm_linear_inputs("cuda", rows, 576, 512) | {"config": GemmConfig(64, 256)}
+        ),
+        (),
+        {"LazyPreNorm"},
+    ),
     "standalone norm": Call(normfuse.layer_norm, partial(_norm, 1024), *_ROWWISE),
     "standalone norm in clusters": Call(normfuse.rms_norm, partial(_norm, 65536), *_ROWWISE),
     "attention": Call(normfuse.flash_norm_attention, partial(_attention, 128, "silu"), *_ATTENTION),

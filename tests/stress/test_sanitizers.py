@@ -1,11 +1,8 @@
 """Each family of kernels under `compute-sanitizer`, with enough rows that every ring wraps."""
 
 import os
-import re
 import subprocess
 import sys
-
-import pytest
 
 from tests.stress.kernels import CALLS
 
@@ -36,11 +33,14 @@ def sanitize(tool, *options):
     return result.stdout
 
 
-@pytest.mark.parametrize("tool", ["memcheck", "synccheck"])
-def test_clean(tool):
-    assert "ERROR SUMMARY: 0 errors" in sanitize(tool)
+def test_memcheck():
+    assert "ERROR SUMMARY: 0 errors" in sanitize("memcheck")
+
+
+def test_synccheck():
+    report = sanitize("synccheck", "--num-cuda-barriers", "256")  # Its own estimate is too low.
+    assert "ERROR SUMMARY: 0 errors" in report and "Warning" not in report
 
 
 def test_racecheck():
-    report = sanitize("racecheck", "--print-limit", "0")
-    assert re.search(r"RACECHECK SUMMARY: 0 hazards", report)
+    assert "RACECHECK SUMMARY: 0 hazards" in sanitize("racecheck")

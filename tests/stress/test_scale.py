@@ -49,6 +49,13 @@ CALLS = [
 ]
 
 
+@pytest.fixture
+def unused_stream():
+    """Free blocks belong to a stream, so a new one finds none left over from other tests."""
+    with torch.cuda.stream(torch.cuda.Stream()):
+        yield
+
+
 def peak_bytes(run):
     run()
     torch.cuda.reset_peak_memory_stats()
@@ -74,7 +81,7 @@ def test_time_and_memory_per_row_hold(call):
 
 
 @pytest.mark.parametrize("call", CALLS, ids=lambda call: call.op.__name__)
-def test_running_out_of_memory_raises_and_the_next_call_works(call):
+def test_running_out_of_memory_raises_and_the_next_call_works(call, unused_stream):
     run = call.prepare(_ROWS)
     expected = run()
     torch.cuda.empty_cache()

@@ -10,7 +10,7 @@ from cutlass.cute.nvgpu import OperandMajorMode, warp, warpgroup
 from normfuse.config import TILE_K
 from normfuse.kernels.blame import as_shape, blaming
 from normfuse.kernels.control import only_if, opaque, runtime_range
-from normfuse.kernels.fragment import DTYPES, Fragment, columns_below
+from normfuse.kernels.fragment import DTYPES, Fragment, columns_below, pinned
 from normfuse.kernels.fusion import Fusion, InputScan, Piece
 from normfuse.kernels.sm90.spec import GemmSpec
 from normfuse.kernels.sm90.stages import Stages, Step
@@ -136,6 +136,9 @@ class MainLoop:
             for half in (range(_PIECES // 2), range(_PIECES // 2, _PIECES)):
                 for piece in half:
                     for strip, view in enumerate(views[piece]):
+                        # The previous step may have been reading this operand until the last wait,
+                        # so it must be written only here, even if the scan leaves it unchanged.
+                        view = view._replace(values=pinned(view.values))
                         operand = tCrX[None, strip, piece]
                         operand.store(_visit(scans[strip], view).reshape(operand.shape))
                 warpgroup.fence()

@@ -41,6 +41,10 @@ def describe(
 ) -> tuple[cute.CopyAtom, cute.Tensor]:
     """On the host, build the descriptor for moving tiles of `shape` to or from `matrix`."""
     layout = tile_layout(matrix.element_type, shape, transposed)
+    # CuTe gives a stride of zero to a dimension that it knows to hold one element or one tile. A
+    # copy past its end would then wrap to its start, and not be clipped. So it is not told.
+    extents = tuple(Int32(Int32(extent).ir_value()) for extent in matrix.shape)
+    matrix = cute.make_tensor(matrix.iterator, cute.make_layout(extents, stride=matrix.stride))
     atom, coordinates = cpasync.make_tiled_tma_atom(operation, matrix, layout, shape)
     return atom, coordinates
 

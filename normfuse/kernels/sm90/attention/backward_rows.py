@@ -47,7 +47,7 @@ class Buffers:
         self.staging = StagingSlots(spec, smem, first_head, 8)
         self.keys.allocate_barriers(smem, ROW_WARPS)
         self.handoff.allocate_barriers(smem)
-        self.slots = SlotBarriers(smem, 1, _SLOTS, 2, spec.watchdog)
+        self.slots = SlotBarriers(smem, 1, _SLOTS, 1 + 32, spec.watchdog)
 
         statistics: list[Statistic] = []
         self.norms = None
@@ -85,7 +85,7 @@ class Buffers:
         for item in work:
             slot = self.slots.reserve(0, cursor)
             self.statistics.fill(slot, item.rows, item.sequence)
-            self.slots.full.arrive(slot)
+            self.slots.full.arrive_by_lane(slot)
 
 
 class RowWarpgroup:

@@ -85,13 +85,13 @@ class SlotBarriers:
     """Guard a ring for each warpgroup, whose slots TMA fills and may drain again."""
 
     def __init__(
-        self, smem: SmemAllocator, groups: int, depth: int, producers: int, watchdog: bool
+        self, smem: SmemAllocator, groups: int, depth: int, arrivals: int, watchdog: bool
     ) -> None:
         self._depth = depth
         self.full = Barriers(smem, "queries full", groups * depth, watchdog)
         self._empty = Barriers(smem, "queries empty", groups * depth, watchdog)
-        self.full.initialize(lambda _: producers)
-        self._empty.initialize(lambda _: 4)
+        self.full.initialize(lambda _: arrivals)
+        self._empty.initialize(lambda _: 128)
 
     def cursor(self) -> Cursor:
         return Cursor(self._depth)
@@ -117,4 +117,4 @@ class SlotBarriers:
         """This waits for the previous tile's output to leave its slot, so do some work first."""
         with only_if(cursor.count.value > 1):
             wait_for_stores()
-            self._empty.arrive(self._slot(group, cursor, back=2))
+            self._empty.arrive_by_lane(self._slot(group, cursor, back=2))

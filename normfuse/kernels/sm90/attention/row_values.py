@@ -57,7 +57,6 @@ class StagedRowValues:
                     batch = _batch_index(tensor, opaque(sequence))
                     value.value = tensor[opaque(position), batch, span[0] + row]
                 self._shared[row, index, slot] = value.value
-        cute.arch.sync_warp()
 
     def read(self, slot: Int32, index: int) -> Fragment:
         rows = tile_rows()
