@@ -22,7 +22,7 @@ from benchmarks.case import (
 )
 from normfuse import hardware, heuristics
 from normfuse.cost import Problem
-from normfuse.ops.gemm import gemm
+from normfuse.ops.gemm_launch import gemm
 
 
 def plain_gemm(rows, depth, width):

@@ -15,6 +15,7 @@ from normfuse.kernels import cubin
 from normfuse.kernels.rowwise.spec import RowwiseSpec
 from normfuse.kernels.sm90 import yields
 from normfuse.kernels.sm90.attention.spec import AttentionSpec, BackwardSpec
+from normfuse.ops.unfold import UnfoldSpec
 from tests.hazards import overwritten_operands
 from tests.specs import backward_spec, linear_norm_spec, norm_linear_spec
 
@@ -190,3 +191,8 @@ def test_tma_can_step_past_a_dimension_of_one_tile_or_element(monkeypatch):
     jit.compile_object(linear_norm_spec(64, 32, GemmConfig(), options="residual"))
     jit.compile_object(AttentionSpec("bfloat16", 64, ("softmax",) * 3, 1, 2, (None, None)))
     assert len(shapes) == 9 and not any(isinstance(n, int) for shape in shapes for n in shape)
+
+
+def test_unfold_does_not_spill():
+    dtypes = "bfloat16", "bfloat16", *["float32"] * 3, "bfloat16", "float32", "float32"
+    assert jit.compile_object(UnfoldSpec(dtypes), forbid_spills=True)

@@ -1,12 +1,15 @@
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+import normfuse
 from normfuse import cache, tuned
+from tests.harness import check
 
 ROOT = Path(__file__).parent.parent
 TOUR = ROOT / "examples/tour.ipynb"
@@ -43,3 +46,13 @@ def test_the_tour_runs_on_the_kernels(tmp_path, monkeypatch, launches):
     names = {launch.name for launch in launches}
     assert names >= {"NormForward", "LazyPreNorm", "attention_backward", "UnitLength"}
     assert len(list(tmp_path.iterdir())) == 1
+
+
+def test_the_guide_runs_as_written(device, launches, monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: device == "cuda")
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/fusions.md").read_text(), re.DOTALL)
+    exec("\n".join(blocks), names := {"__name__": __name__})
+    assert names["kernel"].spilled_bytes == 0 and names["y"].isfinite().all()
+    for own in (names["SoftCap"](3.0), names["UnitLength"]()):
+        check(normfuse.gemm, {"x": names["x"], "weight": names["weight"], "fusion": own})
+    assert bool(launches) == (device == "cuda")

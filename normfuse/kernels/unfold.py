@@ -20,7 +20,8 @@ from normfuse.kernels.control import Variable, only_if, runtime_range
 from normfuse.kernels.fragment import DTYPES
 
 _WARPS = 32
-_ROWS_IN_FLIGHT = 6
+_SHARED_MEMORY_PERCENT = 14  # Left out, the DSL asks a driver, which may not be there.
+_ROWS_IN_FLIGHT = 4
 
 
 class Tensors(NamedTuple):
@@ -50,7 +51,11 @@ class Unfold:
     def __call__(self, tensors: Any, stream: Any) -> None:
         blocks = (tensors[0].shape[1] + 31) // 32
         self.normfuse_unfold(tensors).launch(
-            grid=(blocks, 1, 1), block=(32 * _WARPS, 1, 1), stream=stream
+            grid=(blocks, 1, 1),
+            block=(32 * _WARPS, 1, 1),
+            min_blocks_per_mp=1,
+            preferred_smem_carveout=_SHARED_MEMORY_PERCENT,
+            stream=stream,
         )
 
     @cute.kernel(preprocess=False)
