@@ -6,7 +6,7 @@ The constants are cycle counts measured inside the kernel. None depends on a pro
 import math
 from typing import Literal, NamedTuple
 
-from normfuse.config import TILE_K, GemmConfig
+from normfuse.config import MAX_CLUSTER_SIZE, TILE_K, GemmConfig
 from normfuse.hardware import Hardware
 
 _CYCLES_PER_MICROSECOND = 1750
@@ -88,6 +88,12 @@ def fused_time(problem: Problem, config: GemmConfig, gpu: Hardware) -> float:
         traffic += turns * overflow
         cycles *= 1.12
     memory = streaming_time(traffic, gpu)
+    if problem.backward:
+        fits_cluster = problem.column_tiles(config) <= MAX_CLUSTER_SIZE
+        if exchange == "grid" and fits_cluster and problem.depth <= 1024:
+            cycles *= 1.13  # Input tiles crowd L2, and so short a K loop cannot hide the mailboxes.
+        if config.strips > 1 and problem.depth <= 256:
+            memory *= 1.04  # The second strip's inputs are not requested until the first has room.
     helpers = (exchange == "grid") * _HELPER_LAUNCH
     if problem.folds:
         helpers += 1.4 * _HELPER_LAUNCH * len(problem.widths) * (

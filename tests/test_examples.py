@@ -3,6 +3,7 @@ import os
 import re
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -25,6 +26,12 @@ def test_example_runs_and_names_its_route(example, device):
     assert f"Route: {'torch' if device == 'cpu' else 'fused'}" in result.stdout
 
 
+def run_as_module(source, monkeypatch):
+    monkeypatch.setitem(sys.modules, "cells", module := types.ModuleType("cells"))
+    exec(source, vars(module))
+    return vars(module)
+
+
 def test_the_tour_runs_in_jupyter(tmp_path, monkeypatch):
     import nbclient
     import nbformat
@@ -42,7 +49,7 @@ def test_the_tour_runs_in_jupyter(tmp_path, monkeypatch):
 def test_the_tour_runs_on_the_kernels(tmp_path, monkeypatch, launches):
     monkeypatch.setattr(tuned, "directory", lambda: tmp_path)
     cells = [cell for cell in json.loads(TOUR.read_text())["cells"] if cell["cell_type"] == "code"]
-    exec("\n".join("".join(cell["source"]) for cell in cells), {"__name__": __name__})
+    run_as_module("\n".join("".join(cell["source"]) for cell in cells), monkeypatch)
     names = {launch.name for launch in launches}
     assert names >= {"NormForward", "LazyPreNorm", "attention_backward", "UnitLength"}
     assert len(list(tmp_path.iterdir())) == 1
@@ -51,7 +58,7 @@ def test_the_tour_runs_on_the_kernels(tmp_path, monkeypatch, launches):
 def test_the_guide_runs_as_written(device, launches, monkeypatch):
     monkeypatch.setattr("torch.cuda.is_available", lambda: device == "cuda")
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/fusions.md").read_text(), re.DOTALL)
-    exec("\n".join(blocks), names := {"__name__": __name__})
+    names = run_as_module("\n".join(blocks), monkeypatch)
     assert names["kernel"].spilled_bytes == 0 and names["y"].isfinite().all()
     for own in (names["SoftCap"](3.0), names["UnitLength"]()):
         check(normfuse.gemm, {"x": names["x"], "weight": names["weight"], "fusion": own})

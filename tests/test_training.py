@@ -150,7 +150,8 @@ def test_gradients_that_nobody_asked_for_are_not_computed(device):
         with FlopCounterMode(display=False) as counter:  # It sees all but the fused GEMM.
             y.backward(torch.ones_like(y))
         assert counter.get_total_flops() == 2 * 333 * sum(products)
-        assert launched() == ({"NormBackward"} if (trained, device) == ("x", "cuda") else set())
+        kernels = {"weight2": {"unfold"}, "x": {"NormBackward"}, "bias2": set()}[trained]
+        assert launched() == (kernels if device == "cuda" else set())
 
 
 @each_flags

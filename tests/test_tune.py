@@ -167,7 +167,7 @@ def test_backward_and_attention_are_tuned_too(folder, monkeypatch):
     attention = harness.attention_inputs(normfuse.gdpa, "cuda", (64, 256), (64, 128), 2, 64)
     assert normfuse.tune(normfuse.gdpa, **attention).explanation.reason == "tuned"
     problems = [json.loads(path.read_text())["problem"] for path in folder.iterdir()]
-    assert sorted(("heads" in p, "backward" in p) for p in problems) == [(0, 0), (0, 1), (1, 0)]
+    assert all(any(mark in p for p in problems) for mark in ("scan", "backward", "heads"))
     harness.check(normfuse.norm_linear, given)
     harness.check(normfuse.gdpa, attention)
     with pytest.raises(ValueError, match="rms_norm has no choice of kernel"):

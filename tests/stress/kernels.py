@@ -10,6 +10,8 @@ from torch.utils._pytree import tree_leaves
 import normfuse
 from examples import adaln
 from normfuse import GemmConfig
+from normfuse.ops.unfold import unfold
+from normfuse.reference import Norm
 from tests import harness
 
 
@@ -57,6 +59,14 @@ def _attention(keys, activation, rows):
     return given | {"activation": activation}
 
 
+def _unfold(_):
+    (product, weight), (gain, shift) = (
+        harness.randn(2, *n, device="cuda") for n in ((300, 72), (72,))
+    )
+    norm = Norm("layer", gain, shift, 0)
+    return {"product": product, "weight": weight, "sums": product.float().sum(1), "norm": norm}
+
+
 _ATTENTION = ("q", "k", "v", "ln_weight"), {"attention", "attention_backward"}
 _ROWWISE = ("x", "weight"), {"norm_forward", "norm_backward"}
 partial = functools.partial
@@ -79,12 +89,6 @@ CALLS = {
         ("x", "norm_weight"),
         {"fold", "LazyPreNorm", "NormBackward"},
     ),
-    "chain": Call(
-        normfuse.linear_norm_linear,
-        lambda rows: harness.chain_inputs("cuda", rows, (256,) * 3, extras=harness.AFFINE),
-        ("weight2", "norm_weight"),
-        {"NormForward", "unfold"},
-    ),
     "lazy pre-norm without a weight": Call(
         normfuse.norm_linear,
         lambda rows: (
@@ -105,4 +109,5 @@ CALLS = {
         (),
         {"AdaLN"},
     ),
+    "unfold": Call(unfold, _unfold, (), {"unfold"}),
 }

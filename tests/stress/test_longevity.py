@@ -1,5 +1,6 @@
 """Many calls in one process, and many threads in one cache."""
 
+import ctypes
 import gc
 import random
 import resource
@@ -12,7 +13,7 @@ import torch
 import normfuse
 from examples import adaln
 from normfuse import cache, jit
-from normfuse.ops import attention_launch, gemm_launch, rowwise
+from normfuse.ops import attention_launch, gemm_launch, replay, rowwise
 from tests import formulas, harness
 
 
@@ -43,7 +44,9 @@ def test_ten_thousand_calls_with_varying_rows_leak_nothing():
             seen.update(harness.launched())
             harness.launches.clear()
         del out
+        replay.forget()  # It holds up to 1024 calls, and any number of those at a given moment.
         gc.collect()
+        ctypes.CDLL(None).malloc_trim(0)
         torch.cuda.empty_cache()
         return host_bytes(), torch.cuda.memory_allocated(), len(jit._loaded)
 

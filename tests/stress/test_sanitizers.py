@@ -38,7 +38,7 @@ def test_memcheck():
 
 
 def test_synccheck():
-    report = sanitize("synccheck", "--num-cuda-barriers", "256")  # Its own estimate is too low.
+    report = sanitize("synccheck", "--num-cuda-barriers", "2048")  # With 256 it overflows.
     assert "ERROR SUMMARY: 0 errors" in report and "Warning" not in report
 
 
