@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from normfuse import registry
-from normfuse.activation import OPS
+from normfuse.activation import OPS, Activation
 
 aten = torch.ops.aten
 _OPS = SimpleNamespace(**{name: getattr(torch, name) for name in OPS})
@@ -57,7 +57,10 @@ def pointwise(name: str) -> Pointwise:
     """By a built-in name, or the key of the user's own."""
     if name in POINTWISE:
         return POINTWISE[name]
-    own = registry.lookup(name)
+    return own_pointwise(registry.lookup(name))
+
+
+def own_pointwise(own: Activation) -> Pointwise:
     return Pointwise(
         lambda u: evaluate(own.value, u).to(u.dtype),
         lambda grad, u: (grad * evaluate(own.slope, u)).to(grad.dtype),

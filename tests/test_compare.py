@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 from torch.utils._pytree import tree_map_only
 
 import normfuse
+from examples.own_activation import QuickGelu
 from normfuse.tools.workload import Workload
 from tests import formulas, harness
 from tests.random_cases import FAMILIES
@@ -26,6 +27,17 @@ def test_the_truth_is_the_independent_formula(family):
     formula = getattr(formulas, family.op.__name__)
     expected = workload.run(lambda named: formula(**{name: named[name] for name in given}))
     torch.testing.assert_close(workload.run(workload.eager), expected)
+
+
+@pytest.mark.parametrize("family", FAMILIES, ids=str)
+def test_the_rival_compiles_into_one_graph(family):
+    given = family.draw(0, "cpu", small=True)
+    if isinstance(given.get("weight", given.get("weight2")), torch.Tensor) or "q" in given:
+        given |= {"activation": QuickGelu()} if "activation" in given and family.seed % 2 else {}
+    torch.compiler.reset()
+    workload = Workload(family.op, (), given)
+    compiled = torch.compile(workload.eager, fullgraph=True, backend="eager")
+    assert all(map(torch.equal, workload.run(compiled), workload.run(workload.eager)))
 
 
 def test_a_wrong_result_or_gradient_is_caught():

@@ -133,7 +133,8 @@ def test_attention_does_not_spill(activations, heads, head_size, norm_dtypes):
 def test_attention_backward_does_not_spill(sweep, heads, head_size, activations, has_norms):
     per_head = tuple(itertools.islice(itertools.cycle(activations), heads))
     norms = ("float32",) * 3 if has_norms else None
-    choices = head_size, per_head, heads, 128 // head_size, ("int32", None), norms, has_norms
+    key_offsets = "int32" if (sweep, head_size) == ("queries", 128) else None
+    choices = head_size, per_head, heads, 128 // head_size, ("int32", key_offsets), norms, has_norms
     wanted = (has_norms and sweep != "keys",) * 3
     spec = BackwardSpec(AttentionSpec("bfloat16", *choices), sweep, wanted)
     assert_sound(spec)

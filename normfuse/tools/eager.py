@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from normfuse import reference
+from normfuse.activation import Activation
 from normfuse.ops import checks
 from normfuse.ops.attention_call import checked_activations, checked_scale
 from normfuse.ops.gemm import gemm_by_reference
@@ -63,16 +64,24 @@ def _linear_norm(given: Any) -> Any:
     return (y, z) if given.return_prenorm else y
 
 
+def _pointwise(activation: str | Activation, u: Tensor) -> Tensor:
+    """Not by way of a key, whose lookup would break the compiled rival's graph."""
+    if isinstance(activation, Activation):
+        return reference.own_pointwise(activation).forward(u)
+    return POINTWISE[activation].forward(u)
+
+
 def _project(given: Any, z: Tensor, weight: Any, bias: Any) -> Any:
     is_tuple = isinstance(weight, (tuple, list))
     weights, biases = (weight, bias or [None] * len(weight)) if is_tuple else ([weight], [bias])
-    name = checks.activation_name(
-        "activation", given.activation or "identity", (*POINTWISE, *GATED)
-    )
+    name = given.activation if isinstance(given.activation, str) else "identity"
     h = _normalize(z, _norm_of(given), z.dtype)
     rounded = h.to(checks.Inputs(given.x).dtype)
     products = [F.linear(rounded, w, b) for w, b in zip(weights, biases, strict=True)]
-    ys = [y.to(rounded.dtype) for y in reference.activate(name, products)]
+    if name in GATED:
+        ys = reference.activate(name, products)
+    else:
+        ys = [_pointwise(given.activation or name, u).to(u.dtype) for u in products]
     extras = z if given.return_prenorm else None, h if given.return_normed else None
     return pack_outputs(weight, name, ys, *extras)
 
@@ -155,11 +164,11 @@ def _attention(sides: _Sides, given: Any, q: Tensor | None = None) -> Tensor:
         if keys:  # Not -inf: a sequence may have no keys, and its padding values are zero anyway.
             scores = scores.masked_fill(keys.rows[:, None, None] < 0, torch.finfo(scores.dtype).min)
         weights = scores.softmax(-1)
-    elif "," in names:
-        each = enumerate(names.split(","))
-        weights = torch.stack([reference.pointwise(n).forward(scores[:, h]) for h, n in each], 1)
+    elif isinstance(given.activation, (tuple, list)):
+        each = enumerate(given.activation)
+        weights = torch.stack([_pointwise(one, scores[:, h]) for h, one in each], 1)
     else:
-        weights = reference.pointwise(names).forward(scores)
+        weights = _pointwise(given.activation, scores)
     out = torch.einsum("bhqk,bkhd->bqhd", weights, v)
     return queries.unpad(out) if queries else out
 

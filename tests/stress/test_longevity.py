@@ -50,6 +50,8 @@ def test_ten_thousand_calls_with_varying_rows_leak_nothing():
         torch.cuda.empty_cache()
         return host_bytes(), torch.cuda.memory_allocated(), len(jit._loaded)
 
+    for rows in range(1, 20000):  # cuBLAS remembers thousands of shapes. That is not our leak.
+        x[:rows] @ weight
     # The first calls compile, and fill the caches of plans, which are bounded.
     before, after = usage_after(15000), usage_after(10000)
     host, device, kernels = (b - a for a, b in zip(before, after, strict=True))

@@ -113,7 +113,8 @@ class BackwardSpec:
     def keeps_slopes(self) -> bool:
         """For short keys. There is room for one head's, and only the norms need them made twice."""
         spec = self.attention
-        fits = not self.by_keys and spec.cta_heads == 1
+        may_be_short = self.sweep == "short" or spec.offset_dtypes[1] is not None
+        fits = may_be_short and not self.by_keys and spec.cta_heads == 1
         return fits and spec.norm_dtypes is not None and not spec.is_softmax
 
     @property
