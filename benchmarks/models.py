@@ -89,7 +89,9 @@ def compare(family, settings, training):
 
 
 def cases():
-    ceiling = Target("× without norms", lambda times: times["torch.compile"] / times["no norms"], None)
+    ceiling = Target(
+        "× without norms", lambda times: times["torch.compile"] / times["no norms"], None
+    )
     for group in ("inference", "step"):
         for name, model in MODELS.items():
             trial = partial(compare, *model, group == "step")
