@@ -50,7 +50,8 @@ class AdaLN(fusion.Fusion):
 
     def reference(self, x, weight, arguments):
         by_sample = -1, arguments.tokens, weight.shape[0]
-        product = F.linear(x, weight, arguments.bias).view(by_sample)
+        bias = None if arguments.bias is None else arguments.bias.to(x.dtype)  # It may be fp32.
+        product = F.linear(x, weight, bias).view(by_sample)
         z = arguments.residual.reshape(by_sample) + arguments.gate[:, None] * product
         wide = z.to(torch.promote_types(z.dtype, torch.float32))
         unit = F.layer_norm(wide, z.shape[2:], eps=arguments.eps)

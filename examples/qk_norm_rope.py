@@ -45,7 +45,8 @@ class QKNormRope(fusion.Fusion):
         heads = F.linear(x, weight).unflatten(1, (-1, self.head_size))
         heads = heads.to(torch.promote_types(x.dtype, torch.float32))
         a, b = (F.rms_norm(heads, [self.head_size], eps=arguments.eps) * arguments.gain).chunk(2, 2)
-        cos, sin = (table[arguments.positions, None] for table in (arguments.cos, arguments.sin))
+        positions = arguments.positions.clamp(0, len(arguments.cos) - 1)  # As a Table does.
+        cos, sin = (table[positions, None] for table in (arguments.cos, arguments.sin))
         return torch.cat([a * cos - b * sin, b * cos + a * sin], 2).flatten(1)
 
 

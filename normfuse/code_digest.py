@@ -30,6 +30,7 @@ _BOOKKEEPING = {
 class CodeDigest:
     def __init__(self, root: object) -> None:
         self.is_complete = True
+        self.opaque: list[object] = []  # The objects that it could not see into.
         self._hash, self._seen = hashlib.sha256(), dict[int, tuple[int, object]]()
         self._bindings: list[tuple[Callable[[], object], object]] = []
         self._add(root)
@@ -98,6 +99,7 @@ class CodeDigest:
             yield repr(value)
         else:
             self.is_complete = False
+            self.opaque.append(value)
 
     def _class_parts(self, cls: type) -> Iterator[Any]:
         yield cls.__qualname__

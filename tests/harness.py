@@ -132,6 +132,25 @@ def check(
     return inferred
 
 
+def check_gemm_under_autocast(given):
+    """With every input in fp32, as in mixed-precision training, gradients are those of bf16's."""
+
+    def gradients(dtype):
+        def leaf(t):
+            return t.to(dtype, copy=True).requires_grad_() if t.is_floating_point() else t
+
+        inputs = tree_map_only(torch.Tensor, leaf, given)
+        with torch.autocast(given["x"].device.type, torch.bfloat16):
+            outputs = tensors_in(normfuse.gemm(**inputs))
+        torch.manual_seed(0)
+        incoming = [torch.randn_like(out) for out in outputs]
+        leaves = [t for t in tensors_in(inputs) if t.requires_grad]
+        return torch.autograd.grad(outputs, leaves, incoming)
+
+    for wide, narrow in zip(gradients(torch.float32), gradients(torch.bfloat16), strict=True):
+        assert wide.dtype == torch.float32 and (wide - narrow).norm() < 0.02 * wide.norm()
+
+
 def _away_from_kinks(formula, given):
     """For each activated output, where its input is too far from a kink for rounding to cross it.
 

@@ -10,7 +10,7 @@ import pytest
 
 import normfuse
 from normfuse import cache, tuned
-from tests.harness import check
+from tests.harness import check, check_gemm_under_autocast
 
 ROOT = Path(__file__).parent.parent
 TOUR = ROOT / "examples/tour.ipynb"
@@ -62,4 +62,6 @@ def test_the_guide_runs_as_written(device, launches, monkeypatch):
     assert names["kernel"].spilled_bytes == 0 and names["y"].isfinite().all()
     for own in (names["SoftCap"](3.0), names["UnitLength"]()):
         check(normfuse.gemm, {"x": names["x"], "weight": names["weight"], "fusion": own})
+    biased = {"x": names["x"], "weight": names["weight"], "bias": names["weight"][0]}
+    check_gemm_under_autocast(biased | {"fusion": names["SoftCap"](3.0)})
     assert bool(launches) == (device == "cuda")

@@ -110,6 +110,17 @@ def test_under_autocast_and_checkpointing(device):
     assert harness.launched() == ({"Affine"} if device == "cuda" else set())
 
 
+@pytest.mark.parametrize("case", ["RoPE 64", "adaLN", "a cluster", "scan and pair"])
+def test_a_reference_takes_fp32_inputs_under_autocast(case):
+    harness.check_gemm_under_autocast(CASES[case]("cpu"))
+
+
+def test_the_rope_reference_clamps_positions_as_a_table_does():
+    given = qk_norm_rope.make_arguments("cpu", 1, 3, 16, 1, 1, 64)
+    outside = normfuse.gemm(**given | {"positions": torch.tensor([[-1, 1, 7]])})
+    assert all(map(torch.equal, outside, normfuse.gemm(**given)))
+
+
 def test_gradcheck():
     given = fusions.centre_inputs("cpu", 3, 4, 5, torch.float64)
     names = ["x", "weight", "addend", "table", "row_weight"]

@@ -79,3 +79,18 @@ def test_code_that_runs_on_tensors_alone_is_named_when_it_is_compiled():
     q = torch.ones(1, 64, 1, 128, dtype=torch.bfloat16)
     with pytest.raises(RuntimeError, match=r"Mine\.value failed.*sigmoid"):
         normfuse.precompile(G, q, q, q, activation=Mine())
+
+
+def test_one_with_a_learnt_parameter_is_refused():
+    gain = torch.nn.Parameter(torch.tensor(2.0))
+
+    @dataclasses.dataclass(frozen=True)
+    class Mine(QuickGelu):
+        def value(self, x, ops):
+            return x * gain
+
+        def slope(self, x, ops):
+            return x * 0.0 + gain
+
+    with pytest.raises(TypeError, match=r"Mine reaches a tensor.*gradient"):
+        normfuse.norm_linear(torch.ones(2, 4), torch.ones(3, 4), activation=Mine())

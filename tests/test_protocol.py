@@ -1,5 +1,6 @@
 """A fusion that breaks the protocol gets an error that names the method."""
 
+import argparse
 import dataclasses
 from typing import NamedTuple
 
@@ -144,3 +145,43 @@ def test_state_outside_the_fields_is_refused():
 def test_a_fault_in_the_reference(members, x, words):
     with pytest.raises(RuntimeError, match=rf"Mine\.reference {words}"):
         normfuse.gemm(x, WEIGHT, fusion=define(**members))
+
+
+def test_an_error_in_the_reference_keeps_its_type_and_names_the_method():
+    def reference(self, x, weight, arguments):
+        raise torch.OutOfMemoryError("no room")
+
+    with pytest.raises(torch.OutOfMemoryError, match=r"(?s)no room.*Mine\.reference"):
+        normfuse.gemm(X, WEIGHT, fusion=define(reference=reference))
+
+
+GAIN = torch.nn.Parameter(torch.ones(256))
+
+
+def scaled_by(get_gain):
+    return lambda self, x, weight, arguments: (x @ weight.T * get_gain(self), None)
+
+
+def in_closure(held):
+    return {"reference": scaled_by(lambda self: getattr(held, "weight", held))}
+
+
+@pytest.mark.parametrize(
+    "members",
+    [
+        {"reference": scaled_by(lambda self: GAIN)},
+        {"reference": scaled_by(lambda self: self.gain), "gain": GAIN},
+        in_closure(GAIN * 2),
+        in_closure(torch.nn.RMSNorm(256)),
+        in_closure(argparse.Namespace(weight=GAIN)),
+    ],
+    ids=["global", "attribute", "closure", "module", "object"],
+)
+def test_a_tensor_that_would_miss_its_gradient_is_refused(members):
+    with pytest.raises(TypeError, match=r"Mine reaches a tensor of shape \[256\].*gradient"):
+        normfuse.gemm(X, WEIGHT, fusion=define(**members))
+
+
+def test_a_constant_tensor_may_be_reached():
+    y = normfuse.gemm(X, WEIGHT, fusion=define(**in_closure(GAIN.detach() * 2)))
+    assert torch.equal(y, X @ WEIGHT.T * 2)

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from normfuse import reference, registry
 from normfuse.activation import Activation
+from normfuse.code_digest import CodeDigest
 from normfuse.kernels.declarations import check_fusion
 from normfuse.kernels.fusion import Fusion
 
@@ -81,12 +82,27 @@ def _rebuild(description: Any) -> Any:
     instance = object.__new__(cls)
     for name, value in zip(registry.field_names(cls), values, strict=True):
         object.__setattr__(instance, name, value)
+    _check_reaches_nothing_learnt(instance)
     if isinstance(instance, Fusion):
         check_fusion(instance)
     else:
         with _disable_current_modes():
             _check_activation(instance)
     return instance
+
+
+def _check_reaches_nothing_learnt(instance: Fusion | Activation) -> None:
+    """Autograd sees only the op's arguments, so any other tensor would go without in silence."""
+    opaque = CodeDigest(instance).opaque
+    attributes = [held for owner in opaque for held in getattr(owner, "__dict__", {}).values()]
+    for value in (*opaque, *attributes):
+        for tensor in value.parameters() if isinstance(value, torch.nn.Module) else [value]:
+            if isinstance(tensor, torch.Tensor) and tensor.requires_grad:
+                raise TypeError(
+                    f"{type(instance).__name__} reaches a tensor of shape {list(tensor.shape)} that"
+                    " requires a gradient, through a global, closure or class attribute; only a"
+                    " fusion's Arguments get one"
+                )
 
 
 def _check_activation(activation: Activation) -> None:

@@ -136,7 +136,13 @@ def _referenced(call: Call, fusion: Fusion, segment: Segment) -> list[Tensor]:
     paired, _, declared = declarations(call.key)
     inputs = [by_rows(kind, v) for kind, v in zip(_kinds(call), segment.values, strict=True)]
     weight = tuple(segment.weights) if paired else segment.weights[0]
-    found = fusion.reference(x, weight, fusion.Arguments(*inputs))
+    try:
+        found = fusion.reference(x, weight, fusion.Arguments(*inputs))
+    except Exception as error:  # Keeps its type, since callers catch running out of memory.
+        error.add_note(
+            f"Raised in {method}, which runs without autocast, on inputs that may each be fp32"
+        )
+        raise
     results = found if isinstance(found, (tuple, list)) else (found,)
     pairs = zip(declared, segment.values, strict=True)
     wanted = [(name, kind, dtype) for (name, kind, _, _), dtype in pairs if kind in OUTPUTS]
