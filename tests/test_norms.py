@@ -22,7 +22,7 @@ def inputs(op, device, rows, width, dtype=torch.bfloat16):
 @both
 @pytest.mark.sanitize
 @pytest.mark.parametrize(
-    "width", [3, 72, 100, 576, 1001, 1002, 4096, 8200, 20000, 50257, 65536, 131072]
+    "width", [3, 36, 72, 100, 250, 512, 576, 1001, 1002, 4096, 8200, 20000, 50257, 65536, 131072]
 )
 def test_widths(device, op, width):
     # Enough rows that the backward's persistent blocks each take several, and a ragged last one.
@@ -75,6 +75,37 @@ def test_fp32_parameters_with_zeros(device, op):
     arguments = inputs(op, device, 333, 264) | {"weight": weight}
     for frozen in ((), ["x"], ["weight", "bias"]):
         check(op, arguments, frozen=frozen)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("graphed", [False, True])
+def test_a_norm_waits_for_the_kernel_before_it(graphed):
+    """Its launch overlaps that kernel's end, and cuBLAS lets it start earlier still."""
+    x, weight = randn(4096, 256, device="cuda"), randn(256, 256, device="cuda", scale=1 / 16)
+    assert normfuse.explain(layer_norm, x, 256).route == "split"
+
+    def chain(between):
+        h = x
+        for _ in range(50):
+            for step in (
+                lambda t: t @ weight,
+                lambda t: layer_norm(t, 256),
+                lambda t: rms_norm(t, 256),
+            ):
+                h = step(h)
+                between()
+        return h
+
+    expected = chain(torch.cuda.synchronize)
+    if graphed:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            actual = chain(lambda: None)
+        graph.replay()
+    else:
+        torch.cuda._sleep(10**8)  # So that the whole chain is queued before it starts.
+        actual = chain(lambda: None)
+    assert torch.equal(actual, expected)
 
 
 @pytest.mark.gpu

@@ -67,10 +67,13 @@ class RowwiseKernel:
             min_blocks_per_mp=spread.blocks_per_sm,
             preferred_smem_carveout=100 if self.spec.stages > 1 else _SHARED_MEMORY_PERCENT,
             stream=stream,
+            use_pdl=True,
         )
 
     @cute.kernel(preprocess=False)
     def normfuse_rowwise(self, tensors: Any, eps: Float32) -> None:
+        # The launch overlaps the end of the kernel before it, which may still be using the tensors.
+        cute.arch.griddepcontrol_wait()
         self.run(self.Tensors(*tensors), eps)
 
 

@@ -4,6 +4,7 @@ z = x + residual
 y = norm(z) * weight + bias + post_residual
 """
 
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -83,7 +84,7 @@ class Kernel(RowwiseKernel):
             if tensors.mean is not None:
                 tensors.mean[row] = pivot + statistics.offset
 
-        for access, value in offsets():
+        def output(access: Access, value: Vector) -> tuple[Access, Vector]:
             y = statistics.unit(value)
             if tensors.weight is not None:
                 y *= widen(access.load(tensors.weight))
@@ -91,4 +92,8 @@ class Kernel(RowwiseKernel):
                 y += widen(access.load(tensors.bias))
             if tensors.post_residual is not None:
                 y += widen(access.load(tensors.post_residual[row, None]))
+            return access, y.to(tensors.y.element_type)
+
+        outputs = itertools.starmap(output, offsets())
+        for access, y in list(outputs) if spec.stores_last else outputs:
             access.store(tensors.y[row, None], y)

@@ -54,6 +54,8 @@ class RowwiseSpec:
             is_lean = self.vector >= 4 and self.dtypes[0] != "float32" and not any(self.dtypes[1:3])
             if is_lean and self.norm == "rms" and 16384 < self.width <= 32768:
                 return Spread(512, 512, 1, 2)
+            if self.width <= 512:
+                return self._spread(16, 256, registers=64 if is_lean else 128, fewest_threads=4)
             widest_block = 512 if 8192 < self.width <= 16384 else 256
             return self._spread(32, widest_block, registers=64 if is_lean else 128)
         # Backward keeps two running sums for each element, and so wants all the registers.
@@ -61,14 +63,25 @@ class RowwiseSpec:
             return self._spread(16, 256, registers=168)
         return self._spread(32, 256, registers=256)
 
-    def _spread(self, elements: int, widest_block: int, registers: int) -> Spread:
+    def _spread(
+        self, elements: int, widest_block: int, registers: int, fewest_threads: int = 8
+    ) -> Spread:
         """With up to `elements` of a row, and room for `registers`, in each thread."""
-        threads = max(1 << (-(-self.width // elements) - 1).bit_length(), 8)
+        threads = max(1 << (-(-self.width // elements) - 1).bit_length(), fewest_threads)
         peers = min(max(threads // widest_block, 1), MAX_CLUSTER_SIZE)
         block_threads = max(threads // peers, 128)
         return Spread(
             block_threads, threads // peers, peers, max(65536 // registers // block_threads, 1)
         )
+
+    @property
+    def stores_last(self) -> bool:
+        """Whether forward holds its outputs until all are ready, which takes registers.
+
+        No load can be moved above a store, so each would otherwise wait for the one before it.
+        Only wide rows in whole vectors have enough in flight to hide that.
+        """
+        return self.width <= (512 if self.vector == 8 else 4096)
 
     @property
     def has_room_for_weight(self) -> bool:
