@@ -70,6 +70,7 @@ def projection_tilings():
                 yield 1000, (760, 184), config, norm, "gelu", False
                 if config.strips * config.tile_n >= 256:
                     yield 1000, (760,), config, norm, "silu", True, torch.float16
+                    yield 1000, (761, 184), config, norm, "gelu", False
 
 
 @pytest.mark.parametrize("case", list(projection_tilings()), ids=label)
@@ -77,7 +78,7 @@ def test_lazy_prenorm_does_not_spill(case):
     assert_sound(norm_linear_spec(*case))
 
 
-@pytest.mark.parametrize("width", [72, 100, 1001, 4096, 16384, 50257, 131072])
+@pytest.mark.parametrize("width", [36, 100, 512, 1001, 4092, 4096, 16384, 50257, 131072])
 @pytest.mark.parametrize(
     ("kernel", "dtypes"),
     [
@@ -94,6 +95,15 @@ def test_rowwise_kernels_do_not_spill(kernel, dtypes, width):
     )
     spec = RowwiseSpec(kernel, width, math.gcd(width, 8), names, "layer")
     assert jit.compile_object(spec, forbid_spills=True)
+
+
+@pytest.mark.parametrize("width", [100, 256, 333, 2050])
+def test_a_narrow_or_odd_row_is_loaded_before_any_of_it_is_stored(width):
+    dtypes = "bfloat16", None, *["bfloat16"] * 4, None, None, None
+    spec = RowwiseSpec("norm_forward", width, math.gcd(width, 8), dtypes, "layer")
+    sass = CompiledKernel("", 0, cubin.extract(jit.compile_object(spec))).sass()
+    wait = sass.index("ACQBULK")  # For the kernel before, whose end the launch overlaps.
+    assert wait < sass.index(" LDG.") and sass.rindex(" LDG.") < sass.index(" STG.")
 
 
 @pytest.mark.parametrize(

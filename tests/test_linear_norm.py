@@ -108,6 +108,17 @@ def test_ragged_tiles_at_each_cluster_size(config, width):
 
 
 @pytest.mark.gpu
+@pytest.mark.sanitize
+@pytest.mark.parametrize("config", [GemmConfig(64, 256), GemmConfig(128, 96, 1, 2)], ids=str)
+def test_outputs_take_turns_when_tma_can_address_only_one(config):
+    """Rows of 188 are aligned in fp32, and not in bf16."""
+    arguments = inputs("cuda", 40001, 72, 188, extras=["residual"])
+    arguments |= {"residual": arguments["residual"].float(), "return_prenorm": True}
+    y, z = check(linear_norm, arguments, config=config)
+    assert (y.dtype, z.dtype) == (torch.bfloat16, torch.float32)
+
+
+@pytest.mark.gpu
 def test_over_two_billion_elements():
     rows = 2**23 + 129
     x = torch.randn(rows, 256, device="cuda", dtype=torch.bfloat16)

@@ -14,7 +14,13 @@ from normfuse.kernels.control import only_if
 from normfuse.kernels.declarations import SCALARS
 from normfuse.kernels.fragment import DTYPES, ROWS, Fragment, row_offsets
 from normfuse.kernels.reduce import ClusterExchange, GridExchange
-from normfuse.kernels.sm90.matrices import InputRing, OutputRing, StagedOutput, UnalignedMatrix
+from normfuse.kernels.sm90.matrices import (
+    InputRing,
+    OutputRing,
+    StagedOutput,
+    UnalignedInput,
+    UnalignedOutput,
+)
 from normfuse.kernels.sm90.spec import CONSUMER_WARPS, GemmSpec, Operand
 from normfuse.kernels.sm90.tile import TileInput, TileOutput, TileSums, TileVector, WarpTile
 from normfuse.kernels.sm90.tma import tile_layout, tile_slots
@@ -215,10 +221,9 @@ class Epilogue:
             elif operand.kind == "OutputRows":
                 yield StoredRows(argument, self._rows(strip), self._segment_column)
             elif operand.kind == "InputTile":
-                source = next(rings) if operand.by_tma else UnalignedMatrix(argument, width)
+                source = next(rings) if operand.by_tma else UnalignedInput(argument, width)
                 yield TileInput(source, positions)
-            elif operand.by_tma:
-                slots = self._memory.output_slots(operand)
-                yield TileOutput(tile, StagedOutput(argument, slots, output_ring), positions)
             else:
-                yield TileOutput(tile, UnalignedMatrix(argument, width), positions)
+                output = StagedOutput if operand.by_tma else UnalignedOutput
+                slots = self._memory.output_slots(operand)
+                yield TileOutput(tile, output(argument, slots, output_ring), positions)

@@ -4,7 +4,8 @@ Each consumer warp has its own staging slots and issues its own TMA copies, so i
 with other warps. A *position* is the coordinate of a 16-row chunk among all those of the matrix.
 """
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import cutlass
@@ -13,7 +14,7 @@ from cutlass import Float32, Int32
 from cutlass.cute.nvgpu import CopyUniversalOp, warp
 
 from normfuse.kernels.barrier import Barriers
-from normfuse.kernels.control import Variable, end_basic_block, only_if
+from normfuse.kernels.control import Variable, end_basic_block, only_if, runtime_range
 from normfuse.kernels.fragment import (
     ROWS,
     Fragment,
@@ -23,6 +24,8 @@ from normfuse.kernels.fragment import (
     widen,
 )
 from normfuse.kernels.sm90.tma import Coordinate, TileCopy
+
+_ROWS_IN_FLIGHT = 4
 
 
 def _fragment_shape(width: int) -> tuple[int, int, int]:
@@ -139,35 +142,52 @@ class StagedOutput:
         self._copy.store(slot, position)
 
 
-class UnalignedMatrix:
-    """A matrix that TMA cannot address, read or written an element at a time."""
+class UnalignedOutput:
+    """An output that TMA cannot address. The warp copies each slot out itself, along its rows.
+
+    Straight from a fragment, every store would write a few bytes to each of eight rows.
+    """
+
+    def __init__(self, matrix: cute.Tensor, slots: cute.Tensor, ring: OutputRing) -> None:
+        self._matrix, self._slots, self._ring = matrix, slots, ring
+        self.dtype = slots.element_type
+
+    def store(self, position: Coordinate, values: Fragment) -> None:
+        rounded = values.to(self.dtype)
+        end_basic_block()
+        slot = self._ring.acquire()
+        write_slot(self._slots, slot, rounded)
+        cute.arch.cp_async_bulk_commit_group()  # Empty, but the ring counts one for each slot.
+        cute.arch.sync_warp()
+
+        (height, width), pitch = self._matrix.shape, self._matrix.stride[0]
+        lane, chunk_width = cute.arch.lane_idx(), cute.size(self._slots, mode=[1])
+        top, left = position[0] * ROWS, position[1] * chunk_width + lane
+        places = list(itertools.product(range(_ROWS_IN_FLIGHT), range(0, chunk_width, 32)))
+        for row in runtime_range(0, ROWS, _ROWS_IN_FLIGHT):
+            elements = [self._slots[row + down, lane + right, slot] for down, right in places]
+            corner = self._matrix.iterator + cutlass.Int64(top + row) * pitch + left
+            for (down, right), element in zip(places, elements, strict=True):
+                with only_if((top + row + down < height) & (left + right < width)):
+                    cute.make_tensor(corner + down * pitch + right, 1)[0] = element
+
+
+class UnalignedInput:
+    """An input that TMA cannot address, read an element at a time."""
 
     def __init__(self, matrix: cute.Tensor, chunk_width: int) -> None:
         self._matrix, self._shape = matrix, _fragment_shape(chunk_width)
-        self.dtype = matrix.element_type
 
-    def _elements(self, position: Coordinate) -> Iterator[tuple[Any, Any]]:
-        """Each fragment coordinate with its element, inside a branch that checks the bounds."""
+    def load(self, position: Coordinate) -> Fragment:
+        registers = cute.make_rmem_tensor(self._shape, self._matrix.element_type)
+        registers.fill(0)
         height, width = self._matrix.shape
         rows = row_offsets() + position[0] * ROWS
         left = position[1] * 8 * self._shape[2] + first_column()
         for r in range(2):
             row = self._matrix.iterator + cutlass.Int64(rows[r]) * self._matrix.stride[0] + left
             columns = Int32(cutlass.select_(rows[r] < height, width - left, Int32(0)))
-            for j in range(self._shape[2]):
-                for c in range(2):
-                    with only_if(columns > 8 * j + c):
-                        yield (c, r, j), cute.make_tensor(row + (8 * j + c), 1)
-
-    def load(self, position: Coordinate) -> Fragment:
-        registers = cute.make_rmem_tensor(self._shape, self._matrix.element_type)
-        registers.fill(0)
-        for coordinate, element in self._elements(position):
-            registers[coordinate] = element[0]
+            for j, c in itertools.product(range(self._shape[2]), range(2)):
+                with only_if(columns > 8 * j + c):
+                    registers[c, r, j] = cute.make_tensor(row + (8 * j + c), 1)[0]
         return registers.load().to(Float32)
-
-    def store(self, position: Coordinate, values: Fragment) -> None:
-        rounded = cute.make_rmem_tensor(self._shape, self._matrix.element_type)
-        rounded.store(values.to(rounded.element_type))
-        for coordinate, element in self._elements(position):
-            element[0] = rounded[coordinate]

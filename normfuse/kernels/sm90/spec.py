@@ -29,7 +29,7 @@ class Operand:
     kind: Kind
     dtype: str = "float32"
     by_tma: bool = False
-    """Tiles whose rows are not 16-byte aligned go straight between registers and global memory."""
+    """Tiles whose rows are not 16-byte aligned are moved by the warp itself."""
     width: int = 0
     """Of a table."""
 
@@ -151,7 +151,7 @@ class GemmSpec:
         outputs = [
             operand for segment in self.segments for operand in segment.of_kind("OutputTile")
         ]
-        return max((ITEM_BYTES[operand.dtype] for operand in outputs if operand.by_tma), default=0)
+        return max((ITEM_BYTES[operand.dtype] for operand in outputs), default=0)
 
     @cached_property
     def depth_vector_index(self) -> int | None:
