@@ -47,10 +47,16 @@ class Problem(NamedTuple):
     """The class name of the user's own, which has no split route."""
     column_multiple: int = 1
     """Of a tile's output columns."""
+    padded: bool = False
+    """The depth is no multiple of 8, but the input was written in rows that TMA can address."""
 
     @property
     def weight_rows(self) -> int:
         return sum(self.widths) * (1 + self.paired)
+
+    @property
+    def weight_count(self) -> int:
+        return len(self.widths) * (1 + self.paired)
 
     def column_tiles(self, config: GemmConfig) -> int:
         return sum(_ceil_div(width * (1 + self.paired), config.tile_n) for width in self.widths)
@@ -96,10 +102,12 @@ def fused_time(problem: Problem, config: GemmConfig, gpu: Hardware) -> float:
             memory *= 1.04  # The second strip's inputs are not requested until the first has room.
     helpers = (exchange == "grid") * _HELPER_LAUNCH
     if problem.folds:
-        helpers += 1.4 * _HELPER_LAUNCH * len(problem.widths) * (
-            1 + problem.paired
-        ) + streaming_time(4 * problem.weight_rows * problem.depth, gpu)
-    if problem.depth % 8:  # The operands are copied to rows that TMA can address.
+        helpers += 1.4 * _HELPER_LAUNCH * problem.weight_count
+        helpers += streaming_time(4 * problem.weight_rows * problem.depth, gpu)
+    if problem.padded:  # The weights are still copied, and rows with gaps cross memory more slowly.
+        nbytes = problem.depth * (6 * problem.weight_rows + problem.rows)
+        helpers += _HELPER_LAUNCH * problem.weight_count + streaming_time(nbytes, gpu)
+    elif problem.depth % 8:  # The operands are copied to rows that TMA can address.
         helpers += 2 * _HELPER_LAUNCH + 3 * streaming_time(_operand_bytes(problem), gpu)
     return _GEMM_LAUNCH + _overlapped(cycles / _CYCLES_PER_MICROSECOND, memory) + helpers
 
@@ -115,9 +123,12 @@ def split_time(problem: Problem, gpu: Hardware) -> float:
         arithmetic,
         streaming_time(_operand_bytes(problem) + product_bytes, gpu) / streaming_efficiency,
     )
-    time += _GEMM_LAUNCH * len(problem.widths) * (1 + problem.paired)
+    time += _GEMM_LAUNCH * problem.weight_count
     if problem.scan:
-        time += _HELPER_LAUNCH + streaming_time(4 * problem.rows * problem.depth, gpu)
+        normed_bytes = 2 * problem.rows * problem.depth
+        # A small output is read back from L2, which helps only a GEMM that waits for memory.
+        passes = 1 if normed_bytes <= _L2_BYTES // 2 and alignment == 8 else 2
+        time += _HELPER_LAUNCH + streaming_time(passes * normed_bytes, gpu)
     if problem.reduces_rows or problem.activated or problem.input_bytes:
         tile_bytes = sum(problem.widths) * (problem.input_bytes + problem.output_bytes)
         if problem.output_bytes > 2 and not problem.input_bytes:

@@ -37,6 +37,8 @@ def choose(problem: Problem, gpu: Hardware) -> Explanation[GemmConfig]:
         return Explanation(unfused, obstacle)
     if problem.reduces_rows and problem.widths[0] > MAX_FUSED_WIDTH:
         return Explanation(unfused, f"rows wider than {MAX_FUSED_WIDTH} are too wide to fuse")
+    if problem.scan and problem.depth % 8 and not problem.fusion:
+        return Explanation("split", "K is no multiple of 8, so fusing would need a copy of x")
     config = fastest(problem, gpu)
     if config is None and problem.column_multiple > 1:
         return Explanation(unfused, f"no tiling has groups of {problem.column_multiple} columns")

@@ -63,6 +63,8 @@ def test_every_aligned_shape_fuses_on_many_rows(gpu):
         (Problem(4096, 0, (512,), True), "empty"),
         (Problem(2**31, 8, (8,), True), "rows"),
         (Problem(16, 16384, (1024,), True), "estimated"),
+        (Problem(16384, 100, (99,), scan="rms"), "multiple of 8"),
+        (Problem(4096, 512, (128,), scan="layer", folds=True), "estimated"),
     ],
 )
 def test_reasons_to_split(problem, reason):

@@ -8,6 +8,7 @@ from normfuse import GemmConfig, norm_linear
 from tests import formulas
 from tests.harness import AFFINE, LAYOUTS, assert_accurate, check, randn, transposed
 from tests.harness import norm_linear_inputs as inputs
+from tests.specs import meta
 
 norms = pytest.mark.parametrize("norm", ["rms", "layer"])
 halves = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -89,6 +90,52 @@ def test_empty_weights(device, depth, width):
 def test_a_few_rows_by_a_large_weight_split(activation):
     arguments = inputs("cuda", 16, 8192, 4096, extras=AFFINE)
     check(norm_linear, arguments | {"norm": "layer", "activation": activation}, "split")
+
+
+@pytest.mark.gpu
+@pytest.mark.sanitize
+@pytest.mark.parametrize(
+    ("widths", "dtype", "options"),
+    [
+        (1024, torch.bfloat16, {"norm": "layer"}),
+        ((512, 99), torch.float16, {"activation": "gelu"}),
+        ((520, 520), torch.bfloat16, {"activation": "swiglu"}),
+        (1024, torch.float32, {}),
+    ],
+    ids=str,
+)
+def test_an_odd_depth_is_normalised_into_rows_that_our_gemm_can_read(
+    widths, dtype, options, launches
+):
+    arguments = inputs("cuda", 5001, 333, widths, dtype, AFFINE) | options
+    with torch.autocast("cuda", torch.bfloat16, enabled=dtype == torch.float32):
+        check(norm_linear, arguments, "split")
+        assert [launch.name for launch in launches[:2]] == ["norm_forward", "GEMM"]
+        clean = norm_linear(**arguments)
+        # The padding is never written, so it holds whatever the freed memory did.
+        poison = [torch.full((5001, 336), torch.nan, device="cuda").half() for _ in range(8)]
+        del poison
+        torch.testing.assert_close(norm_linear(**arguments), clean, rtol=0, atol=0)
+
+
+def test_normed_rows_of_an_odd_depth_are_returned_contiguous(device):
+    _, h = check(norm_linear, inputs(device, 5001, 333, 1024) | {"return_normed": True})
+    assert h.is_contiguous()
+
+
+@pytest.mark.parametrize(
+    ("shape", "kernels"),
+    [
+        ((12345, 1001, 2048), ["norm_forward", "GEMM"]),
+        ((131072, 100, 64), ["norm_forward"]),
+        ((65537, 100, 72), ["norm_forward"]),
+    ],
+    ids=str,
+)
+def test_an_odd_depth_leaves_cublas_only_where_that_pays(shape, kernels):
+    rows, depth, width = shape
+    needed = normfuse.precompile(norm_linear, meta(rows, depth), meta(width, depth))
+    assert [kernel.description.split()[0] for kernel in needed] == kernels
 
 
 @pytest.mark.gpu

@@ -38,9 +38,14 @@ def has_tma_rows(matrix: Tensor) -> bool:
     return step == 1 and not misaligned and pitch >= matrix.shape[1]
 
 
-def empty_with_tma_rows(rows: int, columns: int, like: Tensor) -> Tensor:
-    per_boundary = 16 // like.itemsize
-    return like.new_empty_strided((rows, columns), (columns + -columns % per_boundary, 1))
+def empty_with_tma_rows(
+    rows: int, columns: int, like: Tensor, dtype: torch.dtype | None = None
+) -> Tensor:
+    dtype = dtype or like.dtype
+    pitch = columns
+    if columns * dtype.itemsize % 16:
+        pitch += -columns % (32 // dtype.itemsize)  # Whole sectors of L2 take fewer requests.
+    return like.new_empty_strided((rows, columns), (pitch, 1), dtype=dtype)
 
 
 def with_tma_rows(matrix: Tensor) -> Tensor:

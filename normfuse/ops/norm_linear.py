@@ -21,6 +21,7 @@ from normfuse.ops.projection import (
     pack_outputs,
     project,
     project_lazily,
+    wants_padded_rows,
 )
 from normfuse.ops.regrouping import Needed, RegroupedBackward
 from normfuse.ops.replay import replayable
@@ -161,7 +162,8 @@ def _forward(
     plan = _plan(x, norm, projection, dtype, keep_normed, training, config)
     if plan.config is None:
         routes.announce(x.device, plan)
-        wanted = Wanted(x.dtype if keep_normed else dtype, statistics=training)
+        padded = not keep_normed and wants_padded_rows(rows, projection, training)
+        wanted = Wanted(x.dtype if keep_normed else dtype, statistics=training, padded=padded)
         h, _, stats = normalize(rows, norm, wanted, dtype)
         projected = project(h.to(dtype), projection, leading, training)
     else:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from normfuse import reference
 from normfuse.ops import routes, rowwise
-from normfuse.ops.layout import empty_statistics
+from normfuse.ops.layout import empty_statistics, empty_with_tma_rows
 from normfuse.reference import Norm
 
 
@@ -23,6 +23,8 @@ class Wanted(NamedTuple):
     dtype: torch.dtype
     prenorm: bool = False
     statistics: bool = False
+    padded: bool = False
+    """Only our GEMM will read the output, so its rows lie as TMA needs them."""
 
 
 def prenorm_dtype(dtype: torch.dtype, residual: Tensor | None) -> torch.dtype:
@@ -48,7 +50,11 @@ def normalize(
             reference.statistics(total, norm) if wanted.statistics else None,
         )
 
-    y, z = x.new_empty(x.shape, dtype=wanted.dtype), None
+    if wanted.padded:
+        y = empty_with_tma_rows(x.shape[0], x.shape[1], x, wanted.dtype)
+    else:
+        y = x.new_empty(x.shape, dtype=wanted.dtype)
+    z = None
     if wanted.prenorm and residual is not None:
         z = x.new_empty(x.shape, dtype=prenorm_dtype(x.dtype, residual))
     stats = empty_statistics(norm.kind, x.shape[0], x) if wanted.statistics else None

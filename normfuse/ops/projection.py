@@ -13,7 +13,7 @@ from normfuse.config import GemmConfig
 from normfuse.cost import Problem
 from normfuse.ops import checks, routes, rowwise
 from normfuse.ops.gemm_launch import gemm
-from normfuse.ops.layout import as_rows, statistics_rows, with_shape
+from normfuse.ops.layout import as_rows, has_tma_rows, statistics_rows, with_shape
 from normfuse.reference import GATED, POINTWISE, Norm
 
 _ACTIVATIONS = dict.fromkeys((None, *POINTWISE, *GATED))
@@ -147,6 +147,14 @@ def project_lazily(
     return outputs
 
 
+def wants_padded_rows(x: Tensor, projection: Projection, training: bool) -> bool:
+    """Whether to pad the norm's output for our GEMM. cuBLAS is slow on such rows either way."""
+    if not x.shape[1] % 8:
+        return False
+    problem = projection.problem(x.shape[0], training)._replace(padded=True)
+    return routes.plan(x.device, projection.weights[0].dtype, problem, None).route == "fused"
+
+
 def project(
     h: Tensor,
     projection: Projection,
@@ -156,6 +164,8 @@ def project(
 ) -> Projected:
     """With the matrix `h` already normalised, but for the weight and bias of `affine`."""
     problem = projection.problem(h.shape[0], training)
+    if problem.depth % 8 and has_tma_rows(h):
+        problem = problem._replace(padded=True)
     plan = routes.plan(h.device, h.dtype, problem, None)
     config = plan.config
     if (
