@@ -42,6 +42,12 @@ def _linear_norm(width, config, rows):
     return given | {"norm": "layer", "config": config}
 
 
+def _half_aligned(rows):
+    """TMA can address rows of 188 in fp32, which `z` is, and not in bf16."""
+    given = _linear_norm(188, GemmConfig(128, 96, 1, 2), rows)
+    return given | {"residual": given["residual"].float(), "return_prenorm": True}
+
+
 def _norm_linear(rows):
     given = harness.norm_linear_inputs("cuda", rows, 256, (256, 128), extras=harness.AFFINE)
     return given | {"norm": "layer", "config": GemmConfig(128, 128, 2, 1, False)}
@@ -83,6 +89,7 @@ CALLS = {
         (),
         {"NormForward"},
     ),
+    "unaligned output": Call(normfuse.linear_norm, _half_aligned, (), {"NormForward"}),
     "lazy pre-norm and its backward": Call(
         normfuse.norm_linear,
         _norm_linear,
