@@ -10,7 +10,7 @@ try:
     from cutlass import Float32, Int32
 
     from normfuse.kernels.activation import activate, ops
-    from normfuse.kernels.control import Variable
+    from normfuse.kernels.control import Variable, only_if, repeat_until
     from normfuse.kernels.fragment import (
         Fragment,
         first_in_lane,
@@ -30,6 +30,7 @@ try:
         OutputRows,
         OutputTile,
         Piece,
+        Preview,
         Table,
         Tile,
     )
@@ -52,6 +53,7 @@ __all__ = [
     "OutputRows",
     "OutputTile",
     "Piece",
+    "Preview",
     "Table",
     "Tile",
     "Variable",
@@ -61,9 +63,11 @@ __all__ = [
     "inverse_root",
     "lane_sums",
     "layer_normalize",
+    "only_if",
     "ops",
     "pinned",
     "quad_reduce",
+    "repeat_until",
     "rms_normalize",
     "row_constant",
     "row_values",

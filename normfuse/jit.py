@@ -11,10 +11,13 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from normfuse import cache, registry
 from normfuse.kernels.sm90.yields import add_yields
+
+if TYPE_CHECKING:
+    from normfuse.kernels.toolchain import Toolchain
 
 _OPTIONS = "--enable-tvm-ffi --gpu-arch sm_90a"
 _SPILLS_ARE_ERRORS = "--ptxas-options '--warn-on-spills --warning-as-error'"
@@ -30,7 +33,11 @@ class Spec(Protocol):
     """A frozen dataclass of everything that is compiled into a kernel."""
 
     def entry_point(self) -> tuple[Any, tuple[Any, ...]]:
-        """The function to compile, and stand-ins for its arguments."""
+        """The function to compile, and stand-ins for its arguments.
+
+        The first argument is any one of the kernel's tensors, again. The launcher switches to its
+        device, and would not find one inside a tuple.
+        """
 
 
 class Kernel:
@@ -44,7 +51,7 @@ class Kernel:
         with using_dsl(), tempfile.TemporaryDirectory(prefix="normfuse-") as folder:
             from cutlass.cute.runtime import load_module
 
-            path = Path(folder, f"{cache.fingerprint(self.spec)}.o")
+            path = Path(folder, f"{cache_key(self.spec)}.o")
             path.write_bytes(self.code)
             return load_module(str(path), enable_tvm_ffi=True)[_SYMBOL]
 
@@ -73,6 +80,21 @@ def watchdog_requested() -> bool:
     return os.environ.get("NORMFUSE_WATCHDOG", "0") not in ("", "0")
 
 
+def toolchain() -> "Toolchain":
+    with using_dsl():
+        from normfuse.kernels.toolchain import loaded
+
+        return loaded()
+
+
+def edits_machine_code() -> bool:
+    return os.environ.get("NORMFUSE_EDIT_SASS") != "0" and toolchain().is_checked
+
+
+def cache_key(spec: Spec) -> str:
+    return cache.fingerprint(spec, toolchain(), edits_machine_code())
+
+
 def compile_object(spec: Spec, *, forbid_spills: bool = False) -> bytes:
     """Compile for sm_90a, bypassing the cache. Needs no GPU."""
     # A warning, so that by default the pause of a few seconds comes with its reason.
@@ -87,7 +109,8 @@ def compile_object(spec: Spec, *, forbid_spills: bool = False) -> bytes:
         _target_any_processor(compiled.ir_module)
         compiled.export_to_c(str(path), _SYMBOL)
         code = path.read_bytes()
-        return add_yields(code) if getattr(spec, "wants_yields", True) else code
+        wants_yields = getattr(spec, "wants_yields", True)
+        return add_yields(code) if wants_yields and edits_machine_code() else code
 
 
 def _target_any_processor(module: Any) -> None:
@@ -106,7 +129,7 @@ def _target_any_processor(module: Any) -> None:
 def _cached(spec: Spec, build: Callable[[], bytes]) -> bytes:
     if not registry.may_be_saved(repr(spec)):
         return build()
-    return cache.fetch(cache.fingerprint(spec), str(spec), build)
+    return cache.fetch(cache_key(spec), str(spec), build)
 
 
 def save(loaded: Kernel) -> None:

@@ -119,6 +119,7 @@ def check(
     for outputs in (inferred, trained):
         for index, results in enumerate(zip(outputs, eager, exact, strict=True)):
             assert_accurate(*results, f"output {index}")
+    assert [t.requires_grad for t in trained] == [t.requires_grad for t in eager]
     smooth = _away_from_kinks(formula, inputs[2])
     with torch.autocast(first_input(arguments).device.type, enabled=False):
         _check_gradients(inputs, (trained, eager, exact), losses or range(len(eager)), smooth)

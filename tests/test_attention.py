@@ -304,3 +304,32 @@ def test_fp64_gradients_are_exact(op, activation):
         return op(**arguments | dict(zip(names, tensors, strict=True)), activation=activation)
 
     assert torch.autograd.gradcheck(call, [arguments[name].requires_grad_() for name in names])
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:normfuse is running plain PyTorch")
+@pytest.mark.parametrize("op", [normfuse.gdpa, normfuse.flash_norm_attention])
+@pytest.mark.parametrize("activation", ["silu", "softmax"])
+@pytest.mark.parametrize("keys", [[5, 0, 60], (3, 20)], ids=["jagged keys", "dense keys"])
+def test_a_graph_replays_the_torch_route_with_other_offsets(op, activation, keys):
+    given = inputs(op, "cuda", [70, 1, 9], keys, 2, 96) | {"activation": activation}
+    leaves = [given[name].requires_grad_() for name in "qkv"]
+    assert normfuse.explain(op, **given).route == "torch"
+
+    def step():
+        out = op(**given)
+        return out.detach(), *torch.autograd.grad(out, leaves, out)
+
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        step()
+    with torch.cuda.graph(graph):
+        captured = step()
+    given["cu_seqlens_q"].copy_(torch.tensor([0, 2, 2, 79]))
+    if "cu_seqlens_k" in given:
+        given["cu_seqlens_k"].copy_(torch.tensor([1, 64, 64, 65]))
+    graph.replay()
+    for replayed, direct in zip(captured, step(), strict=True):
+        assert (replayed - direct).norm() <= 0.005 * direct.norm()
+    check(op, given, "torch")

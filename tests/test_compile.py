@@ -3,6 +3,8 @@
 import itertools
 import math
 import struct
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -174,6 +176,18 @@ def test_yields_change_only_scheduling_hints(monkeypatch):
 @pytest.mark.parametrize("config", [GemmConfig(64, 64), GemmConfig(128, 256, 2, 1, False)], ids=str)
 def test_an_operand_that_the_scan_leaves_alone_is_not_overwritten_in_flight(config):
     assert_sound(norm_linear_spec(576, (512,), config, "rms", dtype=torch.float16))
+
+
+def test_nor_is_one_by_the_cuda_12_toolchain():
+    subprocess.run([sys.executable, "-m", "tests.cuda12"], check=True)
+
+
+def test_the_edit_of_machine_code_can_be_switched_off(monkeypatch):
+    spec = linear_norm_spec(64, 64, GemmConfig(64, 64))
+    edited = cubin.extract(jit.compile_object(spec))
+    monkeypatch.setenv("NORMFUSE_EDIT_SASS", "0")
+    plain = jit.compile_object(spec)
+    assert cubin.extract(plain) != edited == cubin.extract(yields.add_yields(plain))
 
 
 @pytest.mark.parametrize(("allowed", "found"), [("0x0", set()), ("0x1", {"MOV R9, RZ"})])

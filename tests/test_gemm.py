@@ -166,6 +166,7 @@ def test_the_built_in_fusions_use_nothing_private():
     paths = list(Path(normfuse.__file__).parent.glob("kernels/fusions/*.py"))
     nodes = [node for path in paths for node in ast.walk(ast.parse(path.read_text()))]
     imports = [n for n in nodes if isinstance(n, ast.ImportFrom) and n.module.startswith("normf")]
+    imports = [node for node in imports if ".fusions." not in node.module]
     assert {node.module for node in imports} == {"normfuse.fusion"}
     assert {alias.name for node in imports for alias in node.names} <= set(fusion.__all__)
     for node in nodes:

@@ -214,6 +214,24 @@ def test_inference_mode_and_meta_tensors(device, make_call):
 
 
 @each_op
+def test_lazily_negated_views_keep_their_sign(device, make_call):
+    op, arguments = make_call(device)
+    expected = check(op, arguments)
+    for name, value in arguments.items():
+        negated = tree_map_only(torch.Tensor, lambda t: torch._neg_view(-t), value)
+        for _ in range(2):  # The second call may be a replay.
+            assert same_bits(op(**arguments | {name: negated}), expected), name
+
+
+@each_op
+def test_with_one_input_trained_only_its_outputs_need_gradients(device, make_call):
+    op, arguments = make_call(device)
+    names = {name for name, value in arguments.items() if tensors_in(value)}
+    for name in sorted(names & {"norm_weight", "norm_bias", "weight2", "weight", "bias", "v"}):
+        check(op, arguments, frozen=names - {name})
+
+
+@each_op
 def test_higher_derivatives_are_refused(device, make_call):
     op, arguments = make_call(device)
     name = "x" if "x" in arguments else "q"

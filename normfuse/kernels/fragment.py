@@ -47,9 +47,25 @@ def pinned(values: Fragment) -> Fragment:
     """
     if cute.size(values.shape) * values.dtype.width % 32:
         return values
+    return _for_each_word(_COPY, values)
+
+
+def copied(values: Fragment, zero: Int32) -> Fragment:
+    """`values` in other registers, by an instruction that ptxas cannot drop if `zero` is opaque."""
+    return _for_each_word("xor.b32 {$w0}, {$r0}, {$r1};", values, zero)
+
+
+def rounded_product(values: Fragment, factor: Float32) -> Fragment:
+    """The fp32 product, which is never merged with a later addition into an unrounded FMA."""
+    return _for_each_word("mul.rn.f32 {$w0}, {$r0}, {$r1};", values, factor)
+
+
+def _for_each_word(instruction: str, values: Fragment, *operands: cutlass.Numeric) -> Fragment:
     words = values.bitcast(Int32)
     copies = [
-        cute.arch.inline_ptx(_COPY, write_only_types=[Int32], read_only_args=[words[index]])
+        cute.arch.inline_ptx(
+            instruction, write_only_types=[Int32], read_only_args=[words[index], *operands]
+        )
         for index in range(cute.size(words.shape))
     ]
     return from_scalars(copies, (len(copies), 1, 1)).bitcast(values.dtype).reshape(values.shape)

@@ -92,6 +92,20 @@ class Piece(NamedTuple):
     """Column values from the fusion's `DepthVector`."""
 
 
+class Preview(Sequence[Piece]):
+    """A tile's rows of `x` before the K loop: the first pieces, and a slower way to the rest."""
+
+    stretch: int
+    """How many columns one `read` takes."""
+
+    @abstractmethod
+    def read(self, left: Int32) -> Iterator[Fragment]:
+        """The columns from `left`, a multiple of `stretch`, from global memory and in any order.
+
+        They are in fp32, and zero past K.
+        """
+
+
 class InputScan(Protocol):
     """Follows one tile's rows of `x` through the K loop."""
 
@@ -167,7 +181,7 @@ class Fusion(ABC):
         """Tiles hold whole groups of this many columns, such as the heads of a projection."""
         return 1
 
-    def start_scan(self, leading: Sequence[Piece]) -> InputScan:
+    def start_scan(self, leading: Preview) -> InputScan:
         """Begin a tile. `leading` previews its first few pieces."""
         raise NotImplementedError(f"{type(self).__name__} sets scans_input but has no start_scan")
 

@@ -1,17 +1,40 @@
 """Softmax over a stream of score tiles."""
 
 import math
+from typing import NamedTuple
 
 import cutlass.cute as cute
 from cutlass import Float32, Int32
 
 from normfuse.kernels.control import Variable, only_if
-from normfuse.kernels.fragment import Fragment, columns_below, pinned, row_constant, row_values
+from normfuse.kernels.fragment import (
+    Fragment,
+    columns_below,
+    pinned,
+    rounded_product,
+    row_constant,
+    row_values,
+)
 from normfuse.kernels.reduce import lane_sums, quad_reduce
 
 # Finite, so that a row with no keys subtracts it from -inf and gets no NaN.
 _LOWEST = -3e38
 _LOG2_E = math.log2(math.e)
+
+
+class LogTotal(NamedTuple):
+    """The base-2 logarithm of a row's sum of exponentials is `peak + excess`.
+
+    They stay apart, because beside a large peak the sum would lose the excess.
+    """
+
+    peak: Fragment
+    excess: Fragment
+
+
+def _exponents(scores: Fragment, scale: Float32) -> Fragment:
+    """Rounded as the peak was. Beside a large peak, one rounding error is a huge weight."""
+    return rounded_product(scores, scale * _LOG2_E)
 
 
 class OnlineSoftmax:
@@ -20,7 +43,7 @@ class OnlineSoftmax:
 
     def weights(self, scores: Fragment, scale: Float32, keys: Int32) -> tuple[Fragment, Fragment]:
         """The tile's weights, not yet normalised, and the factor that corrects earlier ones."""
-        width, scaled = 8 * scores.shape[2], Variable(scores * (scale * _LOG2_E))
+        width, scaled = 8 * scores.shape[2], Variable(_exponents(scores, scale))
         with only_if(keys < width):
             scaled.value = cute.where(columns_below(keys, width), scaled.value, Float32(-math.inf))
         scores = scaled.value
@@ -41,15 +64,15 @@ class OnlineSoftmax:
         inverse = row_values(cute.arch.rcp_approx(total[0]), cute.arch.rcp_approx(total[1]))
         return cute.where(total == 0.0, Float32(0), inverse)
 
-    def log_total(self) -> Fragment:
-        """The base-2 logarithm of the sum of exponentials, for `final_weights`."""
-        return self._peak.value + cute.math.log2(quad_reduce(self._total.value), fastmath=True)
+    def log_total(self) -> LogTotal:
+        excess = cute.math.log2(quad_reduce(self._total.value), fastmath=True)
+        return LogTotal(pinned(self._peak.value), pinned(excess))
 
 
-def final_weights(scores: Fragment, scale: Float32, log_total: Fragment, keys: Int32) -> Fragment:
+def final_weights(scores: Fragment, scale: Float32, log_total: LogTotal, keys: Int32) -> Fragment:
     """A tile's normalised weights again. Those past the first `keys` columns are zero."""
-    width = 8 * scores.shape[2]
-    weights = Variable(cute.math.exp2(scores * (scale * _LOG2_E) - log_total, fastmath=True))
+    width, below_peak = 8 * scores.shape[2], _exponents(scores, scale) - log_total.peak
+    weights = Variable(cute.math.exp2(below_peak - log_total.excess, fastmath=True))
     with only_if(keys < width):
         weights.value = cute.where(columns_below(keys, width), weights.value, Float32(0))
     return weights.value

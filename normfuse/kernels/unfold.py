@@ -43,12 +43,12 @@ def fake_arguments(dtypes: tuple[str | None, ...]) -> tuple[Any, ...]:
         dtype and make_fake_tensor(DTYPES[dtype], shape, tuple(cute.sym_int64() for _ in shape))
         for dtype, shape in zip(dtypes, shapes, strict=True)
     )
-    return tensors, make_fake_stream(use_tvm_ffi_env_stream=True)
+    return tensors[0], tensors, make_fake_stream(use_tvm_ffi_env_stream=True)
 
 
 class Unfold:
     @cute.jit(preprocess=False)
-    def __call__(self, tensors: Any, stream: Any) -> None:
+    def __call__(self, on_device: cute.Tensor, tensors: Any, stream: Any) -> None:
         blocks = (tensors[0].shape[1] + 31) // 32
         self.normfuse_unfold(tensors).launch(
             grid=(blocks, 1, 1),

@@ -93,7 +93,8 @@ def _run(inputs: checks.Inputs, call: Call, config: AttentionConfig | None) -> T
     q = inputs.cast(call.q) if call.eps is None else call.q
     arguments = q, inputs.cast(call.k), inputs.cast(call.v), *call[3:], config and config.cta_heads
     training = registration.needs_grad(call.tensors)
-    direct = not training and registration.can_skip_dispatcher(call.tensors) and not q.is_meta
+    tensors = *call.tensors, call.q_offsets, call.k_offsets
+    direct = not training and registration.can_skip_dispatcher(tensors) and not q.is_meta
     out: Tensor = (_forward if direct else _op)(*arguments, training)[0]
     return out
 

@@ -1,6 +1,5 @@
 """The arguments that the attention ops share: their checks, and the route that they take."""
 
-import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -9,10 +8,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from normfuse import hardware, tuned
-from normfuse.config import MAX_CLUSTER_SIZE, AttentionConfig
+from normfuse import hardware, registry, tuned
+from normfuse.config import AttentionConfig
 from normfuse.heuristics import Explanation
-from normfuse.kernels.sm90.attention.spec import CTA_WIDTH, HEAD_SIZES, MAX_NORMED_WIDTH
+from normfuse.kernels.sm90.attention.spec import (
+    CTA_WIDTH,
+    HEAD_SIZES,
+    MAX_NORMED_WIDTH,
+    check_cta_heads,
+    cta_head_counts,
+)
 from normfuse.ops import checks, routes
 from normfuse.ops.layout import DTYPE_NAMES
 from normfuse.reference import POINTWISE, Norm
@@ -39,7 +44,7 @@ class Call(NamedTuple):
 
     @property
     def head_activations(self) -> tuple[str, ...]:
-        names = tuple(self.activations.split(","))
+        names = tuple(map(registry.full_key, self.activations.split(",")))
         return names * (self.q.shape[-2] // len(names))
 
     @property
@@ -73,7 +78,7 @@ def check_call(
     q, k, v, *parameters, q_offsets, k_offsets = tensors
     inputs = checks.Inputs(q, "q")
     inputs.check("k", k, may_be_fp32=False)
-    batches = _batch("q", q, q_offsets), _batch("k", k, k_offsets)
+    batches = check_sequences("q", q, q_offsets), check_sequences("k", k, k_offsets)
     inputs.check("v", v, may_be_fp32=False)
     inputs.optional("v", v, k.shape)
     heads, head_size = q.shape[-2:]
@@ -97,7 +102,8 @@ def check_call(
     return inputs, Call(*fields)
 
 
-def _batch(side: str, tensor: Tensor, offsets: Any) -> int:
+def check_sequences(side: str, tensor: Tensor, offsets: Any) -> int:
+    """Returns their number."""
     name = f"cu_seqlens_{side}"
     if tensor.dim() != (4 if offsets is None else 3) or not tensor.shape[-1] * tensor.shape[-2]:
         form = f"[B, L, H, D] without {name}" if offsets is None else f"[total, H, D] with {name}"
@@ -167,7 +173,7 @@ def plan(
     return _plan(q.device, dtype, q.dtype, q.shape[-2], q.shape[-1], call.eps is not None, config)
 
 
-@functools.lru_cache(maxsize=1024)
+@tuned.cached_plan
 def _plan(
     device: torch.device,
     dtype: torch.dtype,
@@ -197,25 +203,16 @@ def _plan(
     if unfused:
         return unfused
 
-    most = default_config(heads, head_size).cta_heads
-    least = -(-heads // MAX_CLUSTER_SIZE) if has_norms else 1
-    if config and not least <= config.cta_heads <= most:
-        raise ValueError(
-            f"config has cta_heads={config.cta_heads}; it must be from {least} to {most}"
-        )
     if config:
+        check_cta_heads(config, heads, head_size, has_norms)
         return Explanation("fused", "pinned by config", config)
-    options = [AttentionConfig(count) for count in range(most, least - 1, -1)]
+    options = [AttentionConfig(count) for count in cta_head_counts(heads, head_size, has_norms)]
     problem = {"dtype": DTYPE_NAMES[dtype], "heads": heads, "head_size": head_size}
     gpu = hardware.query(device.index).name
     question = tuned.question(gpu, "attention", problem | {"norms": has_norms})
-    for answer in filter(options.__contains__, tuned.ask(question, lambda: options)):
+    for answer in tuned.ask(question, lambda: options):
         return Explanation("fused", "tuned", answer)
     return Explanation("fused", "one kernel covers all the heads", options[0])
-
-
-def forget_plans() -> None:
-    _plan.cache_clear()
 
 
 def default_config(heads: int, head_size: int) -> AttentionConfig:

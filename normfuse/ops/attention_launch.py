@@ -14,6 +14,7 @@ from normfuse.kernels.sm90.attention.spec import (
     KEY_TILE,
     PLAN_COLUMNS,
     ROW_WARPS,
+    SOFTMAX_ROW_VALUES,
     AttentionSpec,
     BackwardSpec,
 )
@@ -55,7 +56,9 @@ def attend_backward(
     grad, grad_q = _addressable(grad), q.new_empty(given.q.shape)
     grad_z = q.new_empty(q.shape) if may_be_long and call.eps is not None else None
     softmax_rows = (
-        row_values(q, 2 * heads) if may_be_long and call.activations == "softmax" else None
+        row_values(q, SOFTMAX_ROW_VALUES * heads)
+        if may_be_long and call.activations == "softmax"
+        else None
     )
     sums = [fp32(teams * ROW_WARPS, heads * head_size) if w else None for w in wanted]
     partials = fp32(teams, heads, 2, KEY_TILE, head_size)
@@ -108,7 +111,7 @@ def _addressable(tensor: Tensor) -> Tensor:
 
 
 def _describe(call: Call, config: AttentionConfig, stats: Tensor | None) -> tuple[Any, ...]:
-    """The fields of an `AttentionSpec`, and the device."""
+    """The fields of an `AttentionSpec`, and the hardware."""
     norm_dtypes = tuple(None if t is None else DTYPE_NAMES[t.dtype] for t in call[3:6])
     return (
         DTYPE_NAMES[call.q.dtype],
@@ -120,7 +123,7 @@ def _describe(call: Call, config: AttentionConfig, stats: Tensor | None) -> tupl
         None if call.eps is None else norm_dtypes,
         stats is not None,
         call.scale != 1,
-        call.q.get_device(),
+        hardware.query(call.q.get_device()),
     )
 
 
@@ -134,14 +137,14 @@ def _launch(
     kernel, teams = prepared
     plan = call.q.new_empty((max(call.batch, teams) + 1, PLAN_COLUMNS), dtype=torch.int64)
     tensors = *call[:3], _addressable(like_q), plan, *call[6:8], *call[3:6], stats, *outputs
-    launch(kernel, tensors, call.scale, call.eps or 0.0, call.batch, teams)
+    launch(kernel, call.q, tensors, call.scale, call.eps or 0.0, call.batch, teams)
 
 
 @functools.cache
 def _prepare(*description: Any) -> tuple[jit.Kernel, int]:
     """The kernel and its number of teams. Last come the fields of a `BackwardSpec`, or `None`."""
-    *choices, device_index, backward = description
+    *choices, gpu, backward = description
     forward = dataclasses.replace(AttentionSpec(*choices), watchdog=jit.watchdog_requested())
     spec = forward if backward is None else BackwardSpec(forward, *backward)
-    ctas = hardware.query(device_index).capacity(spec.cluster_size) * spec.cluster_size
+    ctas = gpu.capacity(spec.cluster_size) * spec.cluster_size
     return jit.kernel(spec), max(ctas // forward.team_size, 1)

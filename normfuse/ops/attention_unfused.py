@@ -12,7 +12,8 @@ from normfuse.ops.attention_launch import attend, attend_backward
 from normfuse.ops.layout import with_shape
 from normfuse.ops.norm_backward import Incoming, Request, Saved, dtype_if, norm_backward
 from normfuse.ops.normalize import Wanted, normalize
-from normfuse.reference_attention import Attention, NormedAttention, Sequences
+from normfuse.reference_attention import Attention, NormedAttention
+from normfuse.reference_sequences import Sequences
 
 
 def split(call: Call) -> Tensor:
@@ -21,7 +22,7 @@ def split(call: Call) -> Tensor:
     u = normalize(q, layer_norm, Wanted(q.dtype), dtype).y
     attended = attend(_without_norms(call, u), default_config(*call.q.shape[-2:]))
     out = normalize(_as_matrix(attended), rms_norm, Wanted(dtype), dtype, u, q).y
-    if (outside := _rows_outside(call)) is not None:
+    if (outside := rows_outside(call.q, call.q_offsets)) is not None:
         out.masked_fill_(outside, 0)
     shaped: Tensor = with_shape(out, call.q.shape)
     return shaped
@@ -30,10 +31,8 @@ def split(call: Call) -> Tensor:
 def split_backward(call: Call, grad: Tensor, wanted: Sequence[bool]) -> list[Tensor]:
     (layer_norm, rms_norm), dtype = call.norms(), call.k.dtype
     q, grad, config = _as_matrix(call.q), _as_matrix(grad), default_config(*call.q.shape[-2:])
-    if (outside := _rows_outside(call)) is not None:
-        # Such a row may hold NaN. One that varies has a finite norm even if eps is zero.
-        harmless = torch.arange(q.shape[1], device=q.device) % 2
-        q, grad = torch.where(outside, harmless, q), grad.masked_fill(outside, 0)
+    if (outside := rows_outside(call.q, call.q_offsets)) is not None:
+        q, grad = with_harmless_rows(q, outside), grad.masked_fill(outside, 0)
     u, _, q_stats = normalize(q, layer_norm, Wanted(q.dtype, statistics=True), dtype)
     bare = _without_norms(call, u)
     z = _as_matrix(attend(bare, config)) + u
@@ -61,13 +60,17 @@ def _without_norms(call: Call, u: Tensor) -> Call:
     return call._replace(q=q, ln_weight=None, ln_bias=None, rms_weight=None, eps=None)
 
 
-def _rows_outside(call: Call) -> Tensor | None:
+def rows_outside(q: Tensor, offsets: Tensor | None) -> Tensor | None:
     """A column that marks the rows of a jagged `q` that belong to no sequence."""
-    if call.q_offsets is None:
+    if offsets is None:
         return None
-    device = call.q.device
-    offsets, index = call.q_offsets.to(device), torch.arange(len(call.q), device=device)
+    offsets, index = offsets.to(q.device), torch.arange(q.shape[0], device=q.device)
     return ((index < offsets[0]) | (index >= offsets[-1]))[:, None]
+
+
+def with_harmless_rows(matrix: Tensor, outside: Tensor) -> Tensor:
+    """Rows `outside` may hold NaN. One that varies has a finite norm even if eps is zero."""
+    return torch.where(outside, torch.arange(matrix.shape[1], device=matrix.device) % 2, matrix)
 
 
 def in_torch(call: Call) -> Tensor:

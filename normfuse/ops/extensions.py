@@ -31,7 +31,7 @@ def key_of(instance: Fusion | Activation) -> str:
 @constant
 def is_key(name: str | None) -> bool:
     """The backend hands keys that it finds in a graph back to the ops."""
-    return name is not None and registry.is_current(name)
+    return name is not None and registry.is_current(registry.full_key(name))
 
 
 def _describe(value: Any, place: str) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from normfuse import registry
 from normfuse.config import GemmConfig
 from normfuse.heuristics import Explanation
 from normfuse.kernels.declarations import OUTPUTS
@@ -121,7 +122,9 @@ def _in_kernel(call: Call, config: GemmConfig, outputs: Sequence[Tensor]) -> Non
 
     kinds = _kinds(call)
     arguments = [list(map(operand, kinds, segment.values)) for segment in call.segments()]
-    gemm_launch.gemm(call.fusion, config, [as_rows(call.x)], call.weights, arguments, call.key)
+    gemm_launch.gemm(
+        call.fusion, config, [as_rows(call.x)], call.weights, arguments, registry.full_key(call.key)
+    )
     for output, workspace in sums:
         torch.sum(workspace, 0, out=output)
 

@@ -44,9 +44,10 @@ def gemm(
     if not x.shape[0]:
         return
     description, tensors = _describe(fusion, xs, weights, arguments)
-    kernel, clusters, mailbox_words = _prepare(fusion, config, description, x.get_device(), key)
+    gpu = hardware.query(x.get_device())
+    kernel, clusters, mailbox_words = _prepare(fusion, config, description, gpu, key)
     mailboxes = x.new_zeros(mailbox_words, dtype=torch.int64) if mailbox_words else None
-    launch(kernel, *tensors, mailboxes, clusters)
+    launch(kernel, tensors[0][0], *tensors, mailboxes, clusters)
 
 
 def gemm_spec(
@@ -118,9 +119,9 @@ def _spec(fusion: Fusion, config: GemmConfig, description: _Description, key: st
 
 @functools.cache
 def _prepare(
-    fusion: Fusion, config: GemmConfig, description: _Description, device_index: int, key: str
+    fusion: Fusion, config: GemmConfig, description: _Description, gpu: hardware.Hardware, key: str
 ) -> tuple[jit.Kernel, int, int]:
     spec = _spec(fusion, config, description, key)
-    clusters = spec.clusters(hardware.query(device_index).capacity(config.cluster_size))
+    clusters = spec.clusters(gpu.capacity(config.cluster_size))
     mailbox_words = spec.mailbox_words(clusters) if spec.exchange == "grid" else 0
     return jit.kernel(spec), clusters, mailbox_words

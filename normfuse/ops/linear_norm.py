@@ -132,6 +132,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     ctx.producer, ctx.dtype = ProducerBackward(producer, needed[:4]), producer.x.dtype
     ctx.norm, ctx.post_dtype = norm.without_parameters(), dtype_if(needed[8], post_residual)
     ctx.parameter_dtypes = dtype_if(needed[5], norm.weight), dtype_if(needed[6], norm.bias)
+    if not any(needed[:4]):
+        ctx.mark_non_differentiable(output[1])
     ctx.save_for_backward(*ctx.producer.to_save(producer), norm.weight, output[1])
 
 

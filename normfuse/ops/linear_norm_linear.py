@@ -219,9 +219,10 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
     ctx.producer = ProducerBackward(chain.producer, needed[:4])
     parameters = Needed(needed[8], needed[9], needed[5], needed[6])
     ctx.regrouped = RegroupedBackward(chain.norm, chain.projection, parameters, chain.saves_unit)
-    _, kept, h, stats, preactivations = output
+    ys, kept, h, stats, preactivations = output
     unreturned = [t for t, returned in zip((h, kept), ctx.flags, strict=True) if not returned]
-    ctx.mark_non_differentiable(stats, *preactivations, *unreturned)
+    frozen = ctx.regrouped.frozen_outputs(any(needed[:4]), kept, h, ys)
+    ctx.mark_non_differentiable(stats, *preactivations, *unreturned, *frozen)
     ctx.save_for_backward(
         *ctx.producer.to_save(chain.producer),
         *ctx.regrouped.to_save(chain.norm, chain.projection, kept, stats, preactivations),

@@ -207,8 +207,9 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
     )
     needed = Needed(linears_needed[0], linears_needed[1], weight_needed, bias_needed)
     ctx.regrouped = RegroupedBackward(norm, projection, needed, saved_unit=False)
-    *_, stats, preactivations = output
-    ctx.mark_non_differentiable(stats, *preactivations)
+    ys, h, port, stats, preactivations = output
+    frozen = ctx.regrouped.frozen_outputs(ctx.x_needed, port, h, ys)
+    ctx.mark_non_differentiable(stats, *preactivations, *frozen)
     ctx.save_for_backward(*ctx.regrouped.to_save(norm, projection, x, stats, preactivations))
 
 

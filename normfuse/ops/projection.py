@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from normfuse import hardware, heuristics, jit, reference
+from normfuse import hardware, heuristics, jit, reference, registry
 from normfuse.config import GemmConfig
 from normfuse.cost import Problem
 from normfuse.ops import checks, routes, rowwise
@@ -218,7 +218,6 @@ def _launch(
         for y, part in zip(outputs.ys, parts, strict=True):
             arguments.append((as_rows(y), *shared, *part, None, None, None, None))
             shared = *shared[:2], None, None  # The first weight's tiles store the statistics.
-    fusion = jit.fusion(
-        "lazy_prenorm", "LazyPreNorm", scan, x.shape[1], GATED.get(activation, activation), gated
-    )
+    pointwise = registry.full_key(GATED.get(activation, activation))
+    fusion = jit.fusion("lazy_prenorm", "LazyPreNorm", scan, x.shape[1], pointwise, gated)
     gemm(fusion, config, [x], [linear.weight for linear in linears], arguments)

@@ -71,13 +71,18 @@ def can_skip_dispatcher(tensors: Sequence[Tensor | None]) -> bool:
     if forward_ad._current_level >= 0:
         _refuse_tangents(tensors)
     for tensor in tensors:
-        if tensor is not None and type(tensor) not in PLAIN_TENSORS:
+        if tensor is not None and (type(tensor) not in PLAIN_TENSORS or _is_lazy(tensor)):
             return False
     return not (
         torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
     )
+
+
+def _is_lazy(tensor: Tensor) -> bool:
+    """Whether its memory does not hold its values, which the dispatcher would then write out."""
+    return tensor.is_neg() or tensor._is_zerotensor()
 
 
 def _refuse_tangents(tensors: Sequence[Tensor | None]) -> None:

@@ -11,7 +11,7 @@ from normfuse import reference
 from normfuse.ops.layout import as_rows, optional_rows
 from normfuse.ops.norm_backward import Incoming, Request, Saved, dtype_if, norm_backward, sum_rows
 from normfuse.ops.projection import Projection, spread_over
-from normfuse.ops.unfold import unfold
+from normfuse.ops.unfold import folded_gradient, unfold
 from normfuse.reference import Norm
 
 
@@ -40,6 +40,20 @@ class RegroupedBackward:
         self._activation, self._count = projection.activation, len(projection.weights)
         self._has_bias, self._saved_unit = [b is not None for b in projection.biases], saved_unit
         self._needed = needed._replace(biases=spread_over(needed.biases, self._has_bias, False))
+
+    def frozen_outputs(
+        self, z_trains: bool, z: Tensor, h: Tensor, ys: Sequence[Tensor]
+    ) -> list[Tensor]:
+        """Those that depend on nothing that needs a gradient, and so must not ask for one."""
+        needed = self._needed
+        if z_trains:
+            return []
+        if needed.norm_weight or needed.norm_bias:
+            return [z]
+        if self._activation in reference.GATED:
+            return [z, h]
+        layers = zip(ys, needed.weights, needed.biases, strict=True)
+        return [z, h, *(y for y, weight, bias in layers if not (weight or bias))]
 
     @staticmethod
     def to_save(
@@ -99,9 +113,10 @@ class RegroupedBackward:
             if not saved.is_unit:
                 grad_weights[index] = grad.T @ found.normed
                 continue
-            grad_weights[index] = product = grad.T @ saved.rows
-            if norm.is_affine:
-                shift_sums = sums if shifts else None
+            if not norm.is_affine:
+                grad_weights[index] = grad.T @ saved.rows
+            else:
+                product, shift_sums = folded_gradient(grad, saved.rows), sums if shifts else None
                 grad_weights[index], *terms = unfold(product, weights[index], shift_sums, norm)
                 norm_weight_terms += terms[:1] * (from_weights and needed.norm_weight)
                 norm_bias_terms += terms[1:] * (from_weights and needed.norm_bias)

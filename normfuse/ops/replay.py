@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from normfuse import hardware, tuned
 from normfuse.jit import Kernel
-from normfuse.ops import registration
+from normfuse.ops import registration, routes
 
 Op = TypeVar("Op", bound=Callable[..., Any])
 
@@ -34,16 +35,32 @@ class _Slot(NamedTuple):
     matrix: tuple[int, ...] | None
 
 
+class _Template(NamedTuple):
+    """A tuple of values, with the places in it that hold tensors, or tuples that do."""
+
+    values: list[Any]
+    slots: list[tuple[int, _Slot]]
+    inner: list[tuple[int, "_Template"]]
+
+    def fill(self, tensors: list[Tensor]) -> tuple[Any, ...]:
+        values = self.values.copy()
+        for index, (position, matrix) in self.slots:
+            values[index] = tensors[position] if matrix is None else tensors[position].view(matrix)
+        for index, template in self.inner:
+            values[index] = template.fill(tensors)
+        return tuple(values)
+
+
 class _Replay(NamedTuple):
     kernel: Kernel
-    arguments: Any
+    arguments: _Template
     outputs: list[tuple[torch.Size, torch.dtype]]
-    result: Any
+    result: _Template
 
     def __call__(self, tensors: list[Tensor]) -> Any:
         tensors += [tensors[0].new_empty(shape, dtype=dtype) for shape, dtype in self.outputs]
-        self.kernel.run(*_fill(self.arguments, tensors))
-        return _fill(self.result, tensors)[0]
+        self.kernel.run(*self.arguments.fill(tensors))
+        return self.result.fill(tensors)[0]
 
 
 def launch(kernel: Kernel, *arguments: Any) -> None:
@@ -75,16 +92,19 @@ def forget() -> None:
 def replayable(op: Op) -> Op:
     @functools.wraps(op)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or not _is_small(args[0] if args else kwargs.get("x")):
+        x: Any = args[0] if args else kwargs.get("x")
+        if torch.compiler.is_compiling() or not _is_small(x) or tuned.is_experimenting():
             return op(*args, **kwargs)
         tensors: list[Tensor] = []
-        key = op, *kwargs, _signature((*args, *kwargs.values()), tensors)
+        signature = _signature((*args, *kwargs.values()), tensors)
         if (
-            key[-1] is None
+            signature is None
+            or routes.reason_for_torch(x.device, x.dtype, 0)
             or registration.needs_grad(tensors)
             or not registration.can_skip_dispatcher(tensors)
         ):
             return op(*args, **kwargs)
+        key = op, *kwargs, signature, hardware.allotment(x.get_device())
         if (replay := _replays.get(key)) is not None:
             return replay(tensors)
         if key in _replays:
@@ -144,22 +164,18 @@ def _learn(inputs: list[Tensor], launches: list[Any], result: Any) -> _Replay | 
     if launched != positions.keys():
         return None
 
-    def template(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            position = positions[value.data_ptr()]
-            return _Slot(position, None if value.shape == tensors[position].shape else value.shape)
-        return tuple(map(template, value)) if isinstance(value, (tuple, list)) else value
+    def template(values: Sequence[Any]) -> _Template:
+        found = _Template([None] * len(values), [], [])
+        for index, value in enumerate(values):
+            if isinstance(value, Tensor):
+                position = positions[value.data_ptr()]
+                matrix = None if value.shape == tensors[position].shape else value.shape
+                found.slots.append((index, _Slot(position, matrix)))
+            elif isinstance(value, (tuple, list)):
+                found.inner.append((index, template(value)))
+            else:
+                found.values[index] = value
+        return found
 
     shapes = [(tensor.shape, tensor.dtype) for tensor in outputs]
     return _Replay(kernel, template(arguments), shapes, template([result]))
-
-
-def _fill(template: tuple[Any, ...], tensors: list[Tensor]) -> tuple[Any, ...]:
-    values = list(template)
-    for index, item in enumerate(template):
-        if type(item) is _Slot:
-            tensor = tensors[item.position]
-            values[index] = tensor if item.matrix is None else tensor.view(item.matrix)
-        elif type(item) is tuple:
-            values[index] = _fill(item, tensors)
-    return tuple(values)

@@ -58,7 +58,6 @@ def reason_for_torch(device: torch.device, dtype: torch.dtype, norm_width: int) 
     return None
 
 
-@functools.lru_cache(maxsize=1024)
 def plan(
     device: torch.device, dtype: torch.dtype, problem: Problem, config: GemmConfig | None
 ) -> Explanation[GemmConfig]:
@@ -67,7 +66,13 @@ def plan(
         if config is not None:
             raise ValueError(f"config pins the fused route, but {reason}; pass config=None")
         return Explanation("torch", reason)
-    gpu = hardware.query(device.index)
+    return _plan_on(hardware.query(device.index), dtype, problem, config)
+
+
+@tuned.cached_plan
+def _plan_on(
+    gpu: hardware.Hardware, dtype: torch.dtype, problem: Problem, config: GemmConfig | None
+) -> Explanation[GemmConfig]:
     if config is not None:
         return pin(problem, gpu, config)
     for answer in tuned.ask(_question(gpu, dtype, problem), lambda: shortlist(problem, gpu)):
@@ -85,13 +90,14 @@ def _question(gpu: hardware.Hardware, dtype: torch.dtype, problem: Problem) -> t
     return tuned.question(gpu.name, "gemm", fields | {"dtype": DTYPE_NAMES[dtype]})
 
 
-def forget_plans() -> None:
-    plan.cache_clear()
+def is_faster(device: torch.device, these: tuple[Problem, ...], those: tuple[Problem, ...]) -> bool:
+    return _is_faster_on(hardware.query(device.index), these, those)
 
 
 @functools.lru_cache(maxsize=1024)
-def is_faster(device: torch.device, these: tuple[Problem, ...], those: tuple[Problem, ...]) -> bool:
-    gpu = hardware.query(device.index)
+def _is_faster_on(
+    gpu: hardware.Hardware, these: tuple[Problem, ...], those: tuple[Problem, ...]
+) -> bool:
     return sum(estimate(p, gpu) for p in these) < sum(estimate(p, gpu) for p in those)
 
 

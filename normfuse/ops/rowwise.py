@@ -40,7 +40,7 @@ def norm_forward(
     inputs = _aligned(width, x, *addends, norm.weight, norm.bias)
     tensors = (*inputs, y, z, *statistics_rows(stats))
     kernel, spec = _prepare("norm_forward", width, _vector(width), _dtypes(tensors), norm.kind)
-    launch(kernel, tensors, norm.eps, -(-rows // spec.spread.block_rows))
+    launch(kernel, tensors[0], tensors, norm.eps, -(-rows // spec.spread.block_rows))
 
 
 def norm_backward(
@@ -65,9 +65,9 @@ def norm_backward(
 
     spread = spec.spread
     resident = hardware.query(saved.get_device()).capacity(spread.peers) * spread.blocks_per_sm
-    clusters = min(-(-rows // spread.block_rows), resident)
+    clusters = min(-(-rows // spread.block_rows), max(resident, 1))
     sums = column_sum_workspaces(saved, clusters * spread.block_rows, sums_wanted, torch.empty)
-    launch(kernel, (*tensors, *sums), norm.eps, clusters)
+    launch(kernel, tensors[0], (*tensors, *sums), norm.eps, clusters)
     return sums
 
 
@@ -91,7 +91,7 @@ def fold(weight: Tensor, bias: Optional, norm: Norm, wants_sums: bool) -> Folded
     parameters = _aligned(depth, norm.weight, norm.bias)
     tensors = weight, bias if has_bias else None, *parameters, folded, sums, scales, offsets
     kernel, spec = _prepare("fold", depth, vector, _dtypes(tensors))
-    launch(kernel, tensors, 0.0, -(-rows // spec.spread.block_rows))
+    launch(kernel, weight, tensors, 0.0, -(-rows // spec.spread.block_rows))
     return Folded(weight if folded is None else folded, sums, scales, offsets if has_bias else bias)
 
 

@@ -24,12 +24,21 @@ class UnfoldSpec:
     dtypes: tuple[str | None, ...]
 
     def __str__(self) -> str:
-        return f"unfold (weights' gradients), {self.dtypes[0]}"
+        return f"unfold (weights' gradients), {self.dtypes[1]}"
 
     def entry_point(self) -> tuple[Any, tuple[Any, ...]]:
         from normfuse.kernels.unfold import Unfold, fake_arguments
 
         return Unfold(), fake_arguments(self.dtypes)
+
+
+def folded_gradient(grad_y: Tensor, unit: Tensor) -> Tensor:
+    """`grad_y.T @ unit`. It may be out of fp16's range until the norm's weight has scaled it."""
+    if grad_y.dtype != torch.float16:
+        return grad_y.T @ unit
+    if grad_y.is_cuda and grad_y.numel() and not torch.version.hip:
+        return torch.mm(grad_y.T, unit, out_dtype=torch.float32)
+    return grad_y.T.float() @ unit.float()
 
 
 def unfold(product: Tensor, weight: Tensor, sums: Optional, norm: Norm) -> tuple[Tensor, ...]:
@@ -41,19 +50,19 @@ def unfold(product: Tensor, weight: Tensor, sums: Optional, norm: Norm) -> tuple
     return gradients
 
 
-def _fake(product: Tensor, *_: Optional) -> tuple[Tensor, ...]:
+def _fake(product: Tensor, weight: Tensor, *_: Optional) -> tuple[Tensor, ...]:
     wide = reference.statistics_dtype(product.dtype)
     vectors = (product.new_empty(product.shape[1], dtype=wide) for _ in range(2))
-    return product.new_empty(product.shape), *vectors
+    return weight.new_empty(weight.shape), *vectors
 
 
 def _implementation(*inputs: Any) -> tuple[Tensor, ...]:
     product, weight, sums, norm_weight, norm_bias = inputs
-    outputs = _fake(product)
-    if product.numel() and not routes.reason_for_torch(product.device, product.dtype, 0):
+    outputs = _fake(product, weight)
+    if product.numel() and not routes.reason_for_torch(weight.device, weight.dtype, 0):
         tensors = *inputs, *outputs
         dtypes = tuple(None if tensor is None else DTYPE_NAMES[tensor.dtype] for tensor in tensors)
-        launch(_prepare(dtypes)[0], tensors)
+        launch(_prepare(dtypes)[0], product, tensors)
         return outputs
 
     product, weight = product.to(outputs[1].dtype), weight.to(outputs[1].dtype)

@@ -1,7 +1,6 @@
 """Each op as one would write it in PyTorch: the rival in a comparison, and in float64 the truth."""
 
 import functools
-import itertools
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -18,7 +17,7 @@ from normfuse.ops.gemm import gemm_by_reference
 from normfuse.ops.norms import default_eps
 from normfuse.ops.projection import pack_outputs
 from normfuse.reference import GATED, POINTWISE, Norm
-from normfuse.reference_attention import Sequences
+from normfuse.reference_sequences import Sequences
 
 Arguments = dict[str, Any]
 Formula = Callable[[Arguments], Any]
@@ -137,13 +136,12 @@ def _padding(tensor: Tensor, offsets: Tensor | None) -> _Padding | None:
     if offsets is None:
         return None
     sequences = Sequences.of(tensor, offsets)
-    longest = max(itertools.chain([1], sequences.lengths))
-    starts, lengths = (torch.tensor(v, device=tensor.device).long()[:, None] for v in sequences)
-    steps = torch.arange(longest, device=tensor.device)
-    inside = steps < lengths
+    bounds = sequences.bounds
+    rows = bounds[:-1, None] + torch.arange(max(sequences.longest(), 1), device=tensor.device)
+    inside = rows < bounds[1:, None]
     places = torch.full((len(tensor),), -1, device=tensor.device)
-    places[sequences.rows] = inside.flatten().nonzero()[:, 0]
-    return _Padding(torch.where(inside, starts + steps, -1), places)
+    places[rows[inside]] = inside.flatten().nonzero()[:, 0]
+    return _Padding(torch.where(inside, rows, -1), places)
 
 
 _Sides = tuple[_Padding | None, _Padding | None]

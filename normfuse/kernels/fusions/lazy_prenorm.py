@@ -7,12 +7,11 @@ For RMSNorm, `norm_weight` can instead multiply `x` on its way, which leaves not
 A gated pair computes that twice, and multiplies the first result by the second's pre-activation.
 """
 
-import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import cutlass.cute as cute
+from cutlass import Float16
 
 from normfuse.fusion import (
     ColumnVector,
@@ -24,16 +23,27 @@ from normfuse.fusion import (
     OutputRows,
     OutputTile,
     Piece,
+    Preview,
     Tile,
     Variable,
     activate,
-    first_in_lane,
     inverse_root,
+    ops,
     quad_reduce,
     row_constant,
     row_values,
     widen,
 )
+from normfuse.kernels.fusions.pivot import find_pivot
+
+
+class Statistics(NamedTuple):
+    """The first two are of `x`. The others normalise the values that were multiplied."""
+
+    rstd: Fragment | None
+    mean: Fragment | None
+    factor: Fragment | None
+    offset: Fragment | None
 
 
 class RunningSum:
@@ -60,34 +70,26 @@ class RmsScan:
         self._squares.add(wide * wide)
         return piece.values if piece.vector is None else piece.values * piece.vector
 
-    def moments(self, depth: int) -> tuple[Fragment | None, Fragment]:
-        return None, self._squares.total() * (1 / depth)
+    def statistics(self, depth: int, eps: Float32) -> Statistics:
+        rstd = inverse_root(self._squares.total() * (1 / depth), eps)
+        return Statistics(rstd, None, rstd, None)
 
 
 class LayerScan:
-    """Multiplies `x - pivot` instead of `x`, which LayerNorm cannot tell apart.
+    """Multiplies `(x - pivot) * scale` instead of `x`, which LayerNorm cannot tell apart."""
 
-    The tensor cores' fp32 error grows with the row's mean, and `rstd` would magnify it. The pivot
-    is the sampled value nearest zero if the samples agree in sign, and otherwise zero. So it
-    removes a dominant mean, exactly for a constant row, and an outlier never becomes the pivot.
-    """
-
-    def __init__(self, leading: Sequence[Piece]) -> None:
-        lowest, highest = row_constant(math.inf), row_constant(-math.inf)
-        for values, inside, _ in leading:
-            sample = first_in_lane(widen(values))
-            lower, higher = sample < lowest, sample > highest
-            if inside is not None:
-                counts = row_values(inside[0], inside[0])
-                lower, higher = lower & counts, higher & counts
-            lowest, highest = cute.where(lower, sample, lowest), cute.where(higher, sample, highest)
-        lowest, highest = quad_reduce(lowest, cute.arch.fmin), quad_reduce(highest, cute.arch.fmax)
-        pivot = cute.where(lowest > 0.0, lowest, cute.where(highest < 0.0, highest, Float32(0)))
-        self.pivot = pivot.to(leading[0].values.dtype)
+    def __init__(self, leading: Preview, depth: int) -> None:
+        pivot, dtype = find_pivot(leading, depth), leading[0].values.dtype
+        self._scale = None
+        if dtype is Float16:  # Halved, no difference can overflow.
+            scale = cute.where(ops.abs(pivot) > 1.0, Float32(0.5), row_constant(1))
+            self._scale, pivot = scale.to(dtype), pivot * scale
+        self._shift = pivot.to(dtype)
         self._offsets, self._squares = RunningSum(), RunningSum()
 
     def visit(self, piece: Piece) -> Fragment:
-        offsets = piece.values - self.pivot
+        scaled = piece.values if self._scale is None else piece.values * self._scale
+        offsets = scaled - self._shift
         if piece.inside is not None:
             offsets = cute.where(piece.inside, offsets, piece.values)
         wide = widen(offsets)
@@ -95,10 +97,16 @@ class LayerScan:
         self._squares.add(wide * wide)
         return offsets
 
-    def moments(self, depth: int) -> tuple[Fragment | None, Fragment]:
-        mean = self._offsets.total() * (1 / depth)
-        variance = self._squares.total() * (1 / depth) - mean * mean
-        return mean, activate("relu", variance)
+    def statistics(self, depth: int, eps: Float32) -> Statistics:
+        offset = self._offsets.total() * (1 / depth)
+        variance = activate("relu", self._squares.total() * (1 / depth) - offset * offset)
+        mean = offset + widen(self._shift)
+        if self._scale is None:
+            rstd = inverse_root(variance, eps)
+            return Statistics(rstd, mean, rstd, offset)
+        growth = 3.0 - 2.0 * widen(self._scale)  # The inverse of 1 or of a half.
+        rstd = inverse_root(variance * growth * growth, eps)
+        return Statistics(rstd, mean * growth, rstd * growth, offset)
 
 
 @dataclass(frozen=True)
@@ -133,29 +141,28 @@ class LazyPreNorm(Fusion):
     def scans_input(self) -> bool:
         return self.norm is not None
 
-    def start_scan(self, leading: Sequence[Piece]) -> InputScan:
-        return LayerScan(leading) if self.norm == "layer" else RmsScan()
+    def start_scan(self, leading: Preview) -> InputScan:
+        return LayerScan(leading, self.depth) if self.norm == "layer" else RmsScan()
 
     def finish(self, tile: Tile, arguments: Arguments) -> None:
-        mean = rstd = None
+        statistics = Statistics(None, None, None, None)
         if self.norm:
-            mean, variance = tile.scan.moments(self.depth)
-            rstd = inverse_root(variance, arguments.eps)
+            statistics = tile.scan.statistics(self.depth, arguments.eps)
 
         if arguments.rstd:
-            arguments.rstd.store(rstd)
+            arguments.rstd.store(statistics.rstd)
         if arguments.mean:
-            arguments.mean.store(mean + widen(tile.scan.pivot))
+            arguments.mean.store(statistics.mean)
 
         def linear(chunk: int, part: int) -> Fragment:
             sums, scales, bias, preactivation = arguments[-4:] if part else arguments[-8:-4]
             product = tile.accumulator(chunk, part)
             if sums:
-                product -= mean * sums.load(chunk)
+                product -= statistics.offset * sums.load(chunk)
             if scales:
                 product *= scales.load(chunk)
-            if rstd is not None:
-                product *= rstd
+            if statistics.factor is not None:
+                product *= statistics.factor
             if bias:
                 product += bias.load(chunk)
             if preactivation:

@@ -55,10 +55,13 @@ class RowwiseKernel:
 
         hints = typing.get_type_hints(self.Tensors, include_extras=True).values()
         tensors = tuple(d and fake(hint, d) for hint, d in zip(hints, spec.dtypes, strict=True))
-        return tensors, Float32(0), Int32(0), make_fake_stream(use_tvm_ffi_env_stream=True)
+        stream = make_fake_stream(use_tvm_ffi_env_stream=True)
+        return tensors[0], tensors, Float32(0), Int32(0), stream
 
     @cute.jit(preprocess=False)
-    def __call__(self, tensors: Any, eps: Float32, clusters: Int32, stream: Any) -> None:
+    def __call__(
+        self, on_device: cute.Tensor, tensors: Any, eps: Float32, clusters: Int32, stream: Any
+    ) -> None:
         spread = self.spec.spread
         self.normfuse_rowwise(tensors, eps).launch(
             grid=(clusters * spread.peers, 1, 1),

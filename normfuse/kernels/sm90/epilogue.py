@@ -149,7 +149,7 @@ class Epilogue:
         for ring in self._rings:
             ring.start(self._positions)
         self._fetched_rows = [
-            [FetchedRows(vector, self._rows(strip)) for vector in self._select(0, "InputRows")]
+            [FetchedRows(vector, self.rows(strip)) for vector in self._select(0, "InputRows")]
             for strip in range(config.strips)
         ]
         for vectors in self._staged:
@@ -164,7 +164,7 @@ class Epilogue:
                 self._publish(self._staged[segment])
                 output_ring = OutputRing(self._warp * slots, slots)
                 for index, strip in enumerate(strips):
-                    place = self._rows(index), self._segment_column
+                    place = self.rows(index), self._segment_column
                     width = spec.segments[segment].width
                     tile = WarpTile(spec, width, place, strip, self._memory.exchange)
                     self._run_fusion(tile, list(self._operands(segment, index, tile, output_ring)))
@@ -175,7 +175,7 @@ class Epilogue:
             sums.flush()
         cute.arch.cp_async_bulk_wait_group(0, read=True)
 
-    def _rows(self, strip: int) -> Fragment:
+    def rows(self, strip: int) -> Fragment:
         # Made anew for each use: a fragment first indexed in one branch is invalid in the others.
         return row_offsets() + self._positions[strip][0][0] * ROWS
 
@@ -219,7 +219,7 @@ class Epilogue:
             elif operand.kind == "Table":
                 yield GatheredTable(argument, width)
             elif operand.kind == "OutputRows":
-                yield StoredRows(argument, self._rows(strip), self._segment_column)
+                yield StoredRows(argument, self.rows(strip), self._segment_column)
             elif operand.kind == "InputTile":
                 source = next(rings) if operand.by_tma else UnalignedInput(argument, width)
                 yield TileInput(source, positions)

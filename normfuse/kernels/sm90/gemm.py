@@ -38,6 +38,7 @@ class Gemm:
     @cute.jit(preprocess=False)
     def __call__(
         self,
+        on_device: cute.Tensor,
         xs: Any,
         weights: Any,
         arguments: Any,
@@ -60,7 +61,8 @@ class Gemm:
         )
         rows = xs[0].shape[0]
         clusters = cutlass.min(spec.schedule.blocks(rows), max_clusters)
-        self.normfuse_gemm(x_tmas, weight_tmas, described, mailboxes, rows).launch(
+        scanned = xs[0] if spec.fusion.scans_input else None
+        self.normfuse_gemm(x_tmas, weight_tmas, described, mailboxes, scanned, rows).launch(
             cooperative=spec.exchange == "grid",
             stream=stream,
             **roles.launch_options(clusters * config.cluster_size, config.cluster_size),
@@ -76,7 +78,7 @@ class Gemm:
 
     @cute.kernel(preprocess=False)
     def normfuse_gemm(
-        self, xs: Any, weights: Any, arguments: Any, mailboxes: Any, rows: Int32
+        self, xs: Any, weights: Any, arguments: Any, mailboxes: Any, scanned: Any, rows: Int32
     ) -> None:
         spec, smem, warp = self.spec, SmemAllocator(), cute.arch.warp_idx()
         walk = TileWalk(spec, rows)
@@ -92,7 +94,7 @@ class Gemm:
                 stages.produce(xs, weights, None if index is None else arguments[0][index])
 
         def consumer() -> None:
-            main_loop = MainLoop(spec, stages, warp // 4)
+            main_loop = MainLoop(spec, stages, warp // 4, scanned)
             epilogue = Epilogue(spec, memory, walk, arguments, warp)
             self._consume(walk, main_loop, epilogue, tensor_cores, warp // 4)
 
@@ -118,7 +120,7 @@ class Gemm:
             if pingpong:
                 # Turn 0 waits for parity 1, which a new barrier counts as complete.
                 tensor_cores.wait(group, ((turn - 1) >> 1) & 1)
-            epilogue.finish(main_loop.run(turn, hand_over))
+            epilogue.finish(main_loop.run(turn, hand_over, epilogue.rows))
         epilogue.close()
 
 

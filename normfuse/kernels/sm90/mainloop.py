@@ -1,6 +1,7 @@
 """A consumer warpgroup's K loop. It holds one or two *strips* of 64 rows, each one WGMMA tall."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import cutlass.cute as cute
@@ -8,10 +9,12 @@ from cutlass import AddressSpace, Float32, Int32
 from cutlass.cute.nvgpu import OperandMajorMode, warp, warpgroup
 
 from normfuse.config import TILE_K
+from normfuse.kernels import toolchain
 from normfuse.kernels.blame import as_shape, blaming
 from normfuse.kernels.control import only_if, opaque, runtime_range
-from normfuse.kernels.fragment import DTYPES, Fragment, columns_below, pinned
-from normfuse.kernels.fusion import Fusion, InputScan, Piece
+from normfuse.kernels.fragment import DTYPES, Fragment, columns_below, copied, pinned
+from normfuse.kernels.fusion import Fusion, InputScan, Piece, Preview
+from normfuse.kernels.preview import RowPreview
 from normfuse.kernels.sm90.spec import GemmSpec
 from normfuse.kernels.sm90.stages import Stages, Step
 
@@ -20,8 +23,9 @@ _PIECES = TILE_K // _MMA_K
 
 
 class MainLoop:
-    def __init__(self, spec: GemmSpec, stages: Stages, group: Int32) -> None:
-        self._spec, self._stages = spec, stages
+    def __init__(self, spec: GemmSpec, stages: Stages, group: Int32, x: cute.Tensor | None) -> None:
+        """`x` is given, in global memory, if the fusion scans it."""
+        self._spec, self._stages, self._x = spec, stages, x
         config, scans = spec.config, spec.fusion.scans_input
         self._strips = range(config.strips)
         major = {False: OperandMajorMode.K, True: OperandMajorMode.MN}
@@ -48,18 +52,22 @@ class MainLoop:
                 _swizzled(tXsX[None, 0, piece, 0].iterator.toint()) for piece in range(_PIECES)
             ]
             self._x_shape = mma.partition_shape_A((64 * config.strips, TILE_K))
+            self._zero = None if toolchain.loaded().is_checked else opaque(0)
         else:
             self._tCrX = mma.make_fragment_A(mma.get_slice(0).partition_A(sX))
 
-    def run(self, turn: Int32, hand_over: Callable[[], None]) -> list[tuple[cute.Tensor, Any]]:
+    def run(
+        self, turn: Int32, hand_over: Callable[[], None], rows_of: Callable[[int], Fragment]
+    ) -> list[tuple[cute.Tensor, Any]]:
         """Compute a tile, calling `hand_over` once the tensor cores are about to come free.
 
-        Returns each strip's accumulator and, if the fusion scans `x`, its scan.
+        `rows_of` gives a strip's row indices. Returns each strip's accumulator and, if the fusion
+        scans `x`, its scan.
         """
         accumulator = cute.make_rmem_tensor(self._accumulator_shape, Float32)
         scans: list[Any] = [None for _ in self._strips]
         if self._spec.fusion.scans_input:
-            scans = self._multiply_from_registers(accumulator, turn, hand_over)
+            scans = self._multiply_from_registers(accumulator, turn, hand_over, rows_of)
         else:
             self._multiply_from_shared(accumulator, turn)
             hand_over()
@@ -112,7 +120,11 @@ class MainLoop:
         return registers.load().reshape((2, 2, 2))
 
     def _multiply_from_registers(
-        self, accumulator: cute.Tensor, turn: Int32, hand_over: Callable[[], None]
+        self,
+        accumulator: cute.Tensor,
+        turn: Int32,
+        hand_over: Callable[[], None],
+        rows_of: Callable[[int], Fragment],
     ) -> list[Any]:
         spec, stages = self._spec, self._stages
         tCrX = cute.make_rmem_tensor(self._x_shape, DTYPES[spec.dtype])
@@ -131,14 +143,15 @@ class MainLoop:
             # All at once: beside WGMMA a read takes over 100 cycles, which only the first exposes.
             views = [read(step, piece, columns) for piece in range(_PIECES)]
             if first:
-                scans = [_start_scan(spec.fusion, strip) for strip in zip(*views, strict=True)]
+                scans = [
+                    _start_scan(spec.fusion, RowPreview(pieces, self._x, partial(rows_of, strip)))
+                    for strip, pieces in enumerate(zip(*views, strict=True))
+                ]
             # One half of the step multiplies while the other half's registers are filled.
             for half in (range(_PIECES // 2), range(_PIECES // 2, _PIECES)):
                 for piece in half:
                     for strip, view in enumerate(views[piece]):
-                        # The previous step may have been reading this operand until the last wait,
-                        # so it must be written only here, even if the scan leaves it unchanged.
-                        view = view._replace(values=pinned(view.values))
+                        view = view._replace(values=self._written_here(view.values))
                         operand = tCrX[None, strip, piece]
                         operand.store(_visit(scans[strip], view).reshape(operand.shape))
                 warpgroup.fence()
@@ -150,8 +163,15 @@ class MainLoop:
                     stages.release(stages.step(turn, k - 1))
         return scans
 
+    def _written_here(self, values: Fragment) -> Fragment:
+        """The previous step reads its operands until the last wait, so none is written earlier.
 
-def _start_scan(fusion: Fusion, leading: Sequence[Piece]) -> InputScan:
+        If the scan leaves one unchanged, CUDA 12's ptxas sees through `pinned` and loads it early.
+        """
+        return pinned(values) if self._zero is None else copied(values, self._zero)
+
+
+def _start_scan(fusion: Fusion, leading: Preview) -> InputScan:
     with blaming(fusion, "start_scan"):
         scan = fusion.start_scan(leading)
         if not hasattr(scan, "visit"):

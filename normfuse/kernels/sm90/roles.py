@@ -54,19 +54,17 @@ def run(roles: Sequence[Role], cluster_size: int, watchdog: bool) -> None:
         cutlass.if_generate(is_last, lambda: start(last), lambda: choose(earlier))
 
     cute.arch.mbarrier_init_fence()
-    _synchronize(cluster_size)
-    choose(roles)
-    if cluster_size > 1:
-        _synchronize(cluster_size)  # Peers may still be writing to this CTA's barriers.
-
-
-def synchronize_warpgroup() -> None:
-    cute.arch.barrier(barrier_id=1 + cute.arch.warp_idx() // 4, number_of_threads=128)
-
-
-def _synchronize(cluster_size: int) -> None:
     if cluster_size > 1:
         cute.arch.cluster_arrive_relaxed()
         cute.arch.cluster_wait()
     else:
         cute.arch.sync_threads()
+    choose(roles)
+    if cluster_size > 1:
+        # Arrivals on a peer's barriers must land before it exits, which only a release promises.
+        cute.arch.cluster_arrive()
+        cute.arch.cluster_wait()
+
+
+def synchronize_warpgroup() -> None:
+    cute.arch.barrier(barrier_id=1 + cute.arch.warp_idx() // 4, number_of_threads=128)

@@ -58,4 +58,4 @@ def fake_arguments(spec: GemmSpec) -> tuple[Any, ...]:
     if spec.exchange == "grid":
         mailboxes = make_fake_tensor(Int64, (cute.sym_int32(),), (1,), assumed_align=8)
     stream = make_fake_stream(use_tvm_ffi_env_stream=True)
-    return xs, weights, arguments, mailboxes, Int32(0), stream
+    return xs[0], xs, weights, arguments, mailboxes, Int32(0), stream

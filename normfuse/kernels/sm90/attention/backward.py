@@ -70,7 +70,14 @@ class AttentionBackward:
 
     @cute.jit(preprocess=False)
     def __call__(
-        self, tensors: Any, scale: Float32, eps: Float32, batch: Int32, teams: Int32, stream: Any
+        self,
+        on_device: cute.Tensor,
+        tensors: Any,
+        scale: Float32,
+        eps: Float32,
+        batch: Int32,
+        teams: Int32,
+        stream: Any,
     ) -> None:
         spec, given = self.spec, Tensors(*tensors)
         order = -1 if self.backward.by_keys else 1

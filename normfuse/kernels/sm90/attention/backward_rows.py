@@ -8,7 +8,6 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32
 from cutlass.memory import SmemAllocator
@@ -25,9 +24,10 @@ from normfuse.kernels.sm90.attention.norms import NormGradients
 from normfuse.kernels.sm90.attention.plan import Item
 from normfuse.kernels.sm90.attention.row_gradients import SoftmaxRows, TileGradients
 from normfuse.kernels.sm90.attention.row_values import StagedRowValues, Statistic, store_row_values
-from normfuse.kernels.sm90.attention.spec import ROW_WARPS, BackwardSpec
+from normfuse.kernels.sm90.attention.spec import ROW_WARPS, SOFTMAX_ROW_VALUES, BackwardSpec
 from normfuse.kernels.sm90.attention.tiles import HeadRegisters, HeadTiles, StagingSlots
 from normfuse.kernels.sm90.roles import synchronize_warpgroup
+from normfuse.kernels.softmax import LogTotal
 
 _SLOTS = 2
 """Slot `s` is the tiles `2 * s`, for `q`, and `2 * s + 1`, for `grad_out`. Two more follow."""
@@ -59,10 +59,11 @@ class Buffers:
             self.norms.allocate_sums(smem, sums)
             statistics += (Statistic(given.stats, index, 0) for index in range(2))
         for head in range(spec.cta_heads * (spec.is_softmax and backward.by_keys)):
-            position = 2 * (first_head + head)
+            position = SOFTMAX_ROW_VALUES * (first_head + head)
             statistics += (
                 Statistic(given.softmax_rows, position, math.inf),  # Which makes the weights zero.
                 Statistic(given.softmax_rows, position + 1, 0),
+                Statistic(given.softmax_rows, position + 2, 0),
             )
         self.statistics = StagedRowValues(smem, statistics, _SLOTS)
 
@@ -159,10 +160,12 @@ class RowWarpgroup:
 
     def _staged_softmax_rows(self) -> list[SoftmaxRows]:
         staged, first = self._buffers.statistics, 2 * bool(self._norms)
-        return [
-            SoftmaxRows(staged.read(self._slot, index), staged.read(self._slot, index + 1))
-            for index in range(first, len(staged.statistics), 2)
-        ]
+        rows = []
+        for start in range(first, len(staged.statistics), SOFTMAX_ROW_VALUES):
+            indices = range(start, start + SOFTMAX_ROW_VALUES)
+            peak, excess, mean_grad = (staged.read(self._slot, index) for index in indices)
+            rows.append(SoftmaxRows(LogTotal(peak, excess), mean_grad))
+        return rows
 
     def _attend_once(self, item: Item, u: Any, grad_u: Any) -> None:
         spec, buffers, z = self._spec, self._buffers, HeadRegisters(self._spec, Float32)
@@ -177,12 +180,9 @@ class RowWarpgroup:
     def _through_keys(
         self, item: Item, softmax: Sequence[SoftmaxRows], grad_u: HeadRegisters | None
     ) -> None:
-        spec, buffers, grad_scale = self._spec, self._buffers, self._scale
+        spec, buffers = self._spec, self._buffers
         state = buffers.keys, buffers.handoff, buffers.first_head, self._u, self._grad_z
-        if spec.is_softmax and not self._backward.by_keys:
-            # A lone key's weight is constant, but the terms that say so cancel only to rounding.
-            grad_scale = Float32(cutlass.select_(item.k_length == 1, Float32(0), grad_scale))
-        gradients = TileGradients(spec, *state, softmax, grad_u, self._scale, grad_scale)
+        gradients = TileGradients(spec, *state, softmax, grad_u, self._scale)
         gives = self._backward.sweep != "queries" or item.key_tiles == 1
         for first_slot, count in buffers.keys.visit(item, self._key_cursor):
             gradients.add_keys(first_slot, count, gives)
@@ -194,11 +194,11 @@ class RowWarpgroup:
         attention = TileAttention(spec, buffers.keys, buffers.first_head, self._u, u)
         for first_slot, count in buffers.keys.visit(item, self._key_cursor):
             attention.add_keys(first_slot, count, self._scale)
-        z, totals = attention.result(), [pinned(s.log_total()) for s in attention.softmax]
+        z, totals = attention.result(), [s.log_total() for s in attention.softmax]
         return self._make_grad_z(item, z, totals, grad_u)
 
     def _make_grad_z(
-        self, item: Item, z: Sequence[Fragment], totals: Sequence[Fragment], grad_u: Any
+        self, item: Item, z: Sequence[Fragment], totals: Sequence[LogTotal], grad_u: Any
     ) -> list[SoftmaxRows]:
         """It also starts `grad_u`. Returns softmax's row values, given their log `totals`."""
         spec, norms = self._spec, self._norms
@@ -229,12 +229,16 @@ class RowWarpgroup:
     def _leave_for_keys(self, item: Item, softmax: Sequence[SoftmaxRows]) -> None:
         if self._norms:
             self._buffers.tiles.store(_GRAD_Z_TILE, self._tma.grad_z, item.rows, item.sequence)
-        for index, values in enumerate(softmax):
+        for index, (log_total, mean_grad) in enumerate(softmax):
             head = self._buffers.first_head + index
             with only_if(head < self._spec.heads):
-                copies = [pinned(value) for value in values]
+                copies = [pinned(value) for value in (*log_total, mean_grad)]
                 store_row_values(
-                    self._given.softmax_rows, 2 * head, copies, item.rows, item.sequence
+                    self._given.softmax_rows,
+                    SOFTMAX_ROW_VALUES * head,
+                    copies,
+                    item.rows,
+                    item.sequence,
                 )
 
     def _store_grad_q(self, item: Item, grad_u: Sequence[Fragment]) -> None:

@@ -40,6 +40,7 @@ class Attention:
     @cute.jit(preprocess=False)
     def __call__(
         self,
+        on_device: cute.Tensor,
         tensors: Any,
         scale: Float32,
         eps: Float32,

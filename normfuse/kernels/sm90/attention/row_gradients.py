@@ -12,20 +12,20 @@ from cutlass.cute.nvgpu import warpgroup
 
 from normfuse.kernels.activation import with_slope
 from normfuse.kernels.control import end_basic_block, only_if, runtime_range
-from normfuse.kernels.fragment import DTYPES, Fragment, pinned, widen
+from normfuse.kernels.fragment import DTYPES, Fragment, pinned, row_values, widen
 from normfuse.kernels.sm90.attention.attend import SharedRows, activation_branches
 from normfuse.kernels.sm90.attention.buffers import KeyStages
 from normfuse.kernels.sm90.attention.key_gradients import HALF, Handoff
 from normfuse.kernels.sm90.attention.product import Product
 from normfuse.kernels.sm90.attention.spec import AttentionSpec
 from normfuse.kernels.sm90.attention.tiles import HeadRegisters
-from normfuse.kernels.softmax import final_weights
+from normfuse.kernels.softmax import LogTotal, final_weights
 
 
 class SoftmaxRows(NamedTuple):
     """What softmax's backward must know about each whole row of one head."""
 
-    log_total: Fragment
+    log_total: LogTotal
     mean_grad: Fragment
     """The weighted mean of the weights' gradients, which is `grad_z · attended`."""
 
@@ -40,8 +40,6 @@ class TileGradients(NamedTuple):
     softmax: Sequence[SoftmaxRows]
     grad_u: HeadRegisters | None
     scale: Float32
-    grad_scale: Float32
-    """`scale` again, or zero where the weights cannot depend on the scores."""
 
     def add_keys(self, first_slot: Int32, count: Int32, gives: Boolean) -> None:
         """With `gives`, the key warpgroups get their operands too."""
@@ -70,11 +68,14 @@ class TileGradients(NamedTuple):
             product.start(result, left.head(head), slot, False, half)
 
         warpgroup.wait_group(1)
-        grads = grad_weights.load()
+        grads, scale = grad_weights.load(), self.scale
         if self.softmax:
-            grads -= self.softmax[head].mean_grad
+            log_total, mean_grad = self.softmax[head]
+            grads -= mean_grad
+            # A weight of 1 is constant, but the terms that say so cancel only to rounding.
+            scale = cute.where(log_total.excess == 0.0, Float32(0), row_values(scale, scale))
         # Rounded now, as PyTorch would, to leave the activation some registers.
-        grad_scores.store(pinned((grads * self.grad_scale).to(dtype)))
+        grad_scores.store(pinned((grads * scale).to(dtype)))
         warpgroup.wait_group(0)
 
         weights.fill(0)

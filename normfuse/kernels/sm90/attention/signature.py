@@ -7,7 +7,13 @@ from cutlass import Float32, Int32, Int64
 from cutlass.cute.runtime import make_fake_compact_tensor, make_fake_stream, make_fake_tensor
 
 from normfuse.kernels.fragment import DTYPES
-from normfuse.kernels.sm90.attention.spec import KEY_TILE, PLAN_COLUMNS, AttentionSpec, BackwardSpec
+from normfuse.kernels.sm90.attention.spec import (
+    KEY_TILE,
+    PLAN_COLUMNS,
+    SOFTMAX_ROW_VALUES,
+    AttentionSpec,
+    BackwardSpec,
+)
 
 
 def _compact(dtype: Any, *shape: Any) -> cute.Tensor:
@@ -55,7 +61,7 @@ class _Fakes:
 
 def _with_scalars(tensors: tuple[Any, ...]) -> tuple[Any, ...]:
     stream = make_fake_stream(use_tvm_ffi_env_stream=True)
-    return tensors, Float32(0), Float32(0), Int32(0), Int32(0), stream
+    return tensors[0], tensors, Float32(0), Float32(0), Int32(0), Int32(0), stream
 
 
 def fake_arguments(spec: AttentionSpec) -> tuple[Any, ...]:
@@ -75,7 +81,9 @@ def fake_backward_arguments(backward: BackwardSpec) -> tuple[Any, ...]:
         *(fakes.like_k(spec.heads) for _ in range(2)),
         None if backward.by_keys else _compact(Float32, cute.sym_int32(), *key_shape),
         fakes.like_q() if leaves_keys and spec.norm_dtypes else None,
-        fakes.row_values(2 * spec.heads) if spec.is_softmax and backward.sweep != "short" else None,
+        fakes.row_values(SOFTMAX_ROW_VALUES * spec.heads)
+        if spec.is_softmax and backward.sweep != "short"
+        else None,
         *(
             _compact(Float32, cute.sym_int32(), width) if wanted else None
             for wanted in backward.parameter_gradients

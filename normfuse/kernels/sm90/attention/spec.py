@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
-from normfuse.config import MAX_CLUSTER_SIZE
+from normfuse.config import MAX_CLUSTER_SIZE, AttentionConfig
 
 HEAD_SIZES = (32, 64, 128)
 QUERY_TILE = 64
@@ -15,6 +15,23 @@ MAX_NORMED_WIDTH = CTA_WIDTH * MAX_CLUSTER_SIZE
 PLAN_COLUMNS = 8
 ROW_WARPS = 4
 """In a backward CTA. Each keeps its own sums for the norm parameters' gradients."""
+SOFTMAX_ROW_VALUES = 3
+"""For each head of a query, which the queries' sweep leaves to the keys'."""
+
+
+def cta_head_counts(heads: int, head_size: int, has_norms: bool) -> range:
+    """How many heads a CTA may take, from the most down."""
+    least = -(-heads // MAX_CLUSTER_SIZE) if has_norms else 1
+    return range(min(CTA_WIDTH // head_size, heads), least - 1, -1)
+
+
+def check_cta_heads(config: AttentionConfig, heads: int, head_size: int, has_norms: bool) -> None:
+    counts = cta_head_counts(heads, head_size, has_norms)
+    if config.cta_heads not in counts:
+        raise ValueError(
+            f"config has cta_heads={config.cta_heads}; it must be from {counts.stop + 1} to"
+            f" {counts.start}"
+        )
 
 
 @dataclass(frozen=True)
