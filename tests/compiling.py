@@ -41,10 +41,11 @@ class Rewriter:
         return [norm.name for norm in self.norms if not norm.op]
 
 
-def results(function, inputs, parameters=()):
+def results(function, inputs, parameters=(), frozen=()):
     """The outputs, then the gradients of a fixed loss. Any dropout draws the same masks."""
     inputs = tree_map_only(torch.Tensor, lambda t: t.detach().clone(), inputs)
-    floats = (t for t in tree_leaves(inputs) if torch.is_tensor(t) and t.is_floating_point())
+    trainable = [value for name, value in inputs.items() if name not in frozen]
+    floats = (t for t in tree_leaves(trainable) if torch.is_tensor(t) and t.is_floating_point())
     leaves = [t.requires_grad_() for t in floats] + [p for p in parameters if p.requires_grad]
     torch.manual_seed(1)
     outputs = tree_leaves(function(**inputs))
@@ -61,5 +62,6 @@ def assert_same(actual, expected, tolerance):
     floor = torch.stack([t.detach().double().norm() for t in expected]).median()
     for index, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), index
+        assert ours.requires_grad == theirs.requires_grad, index
         error, size = ((t.detach().double().norm()) for t in (ours - theirs, theirs))
         assert error <= tolerance * (size + 0.1 * floor), f"result {index}: {error / size:.1e}"

@@ -29,6 +29,8 @@ class FoundBlock(NamedTuple):
     attention: FoundAttention
     rms_norm: FoundNorm
     out: Node
+    rounded: tuple[Node, ...]
+    """The products, and the sum of the attention and `u`."""
 
 
 def block_from(layer_norm: FoundNorm) -> FoundBlock | None:
@@ -46,8 +48,20 @@ def block_from(layer_norm: FoundNorm) -> FoundBlock | None:
                 out = nodes.sole_reader(rms_norm.out, nodes.passes_on)
                 others = _added_to(out, _source(layer_norm.x))
                 if out and any(_source(other) is _source(rms_norm.out) for other in others):
-                    return FoundBlock(attention, rms_norm, out)
+                    return FoundBlock(attention, rms_norm, out, (*_products(attended, u), total))
     return None
+
+
+def _products(node: Node, u: Node) -> list[Node]:
+    """Those on the way from `u` to the node."""
+    found, seen, pending = [], set(), [node]
+    while pending:
+        if (node := pending.pop()) > u and node not in seen:
+            seen.add(node)
+            pending += node.all_input_nodes
+            if name(node) in ("matmul", "einsum", "scaled_dot_product_attention"):
+                found.append(node)
+    return found
 
 
 def _source(node: Any) -> Any:
@@ -193,6 +207,7 @@ def _before_scaling(node: Node) -> tuple[Node, float]:
 def _before_permutes(node: Node, axes: str) -> tuple[Node, str]:
     node = _same_shape_source(node)
     given: Any = (operands(node, "transpose") or operands(node, "permute"))[1:]
+    given = (0, 1, 3, 2) if name(node) == "mT" else given
     order = list(given[0] if given and isinstance(given[0], (tuple, list)) else given)
     if not order or not all(isinstance(axis, int) for axis in order):
         return node, axes

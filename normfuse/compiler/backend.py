@@ -19,11 +19,12 @@ def backend(
     *,
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
+    name: str | None = None,
 ) -> Callable[..., Any]:
     """A `torch.compile` backend: rewrites norms and their neighbours, then calls Inductor.
 
-    `mode` and `options` are Inductor's. One more option, `"normfuse.rewrite_all": True`, makes
-    every rewrite that is correct, on any device and whether or not it promises a gain.
+    `mode`, `options` and `name` are Inductor's. One more option, `"normfuse.rewrite_all": True`,
+    makes every rewrite that is correct, on any device and whether or not it promises a gain.
     """
     from torch import _TorchCompileInductorWrapper
 
@@ -33,7 +34,8 @@ def backend(
     for option in options:
         if option.startswith("normfuse"):
             raise ValueError(f"options has {option!r}; allowed: {_REWRITE_ALL!r}, and Inductor's")
-    inductor = _TorchCompileInductorWrapper(mode, options, None)
+    named = {} if name is None else {"name": name}  # Only newer versions of torch have it.
+    inductor = _TorchCompileInductorWrapper(mode, options, None, **named)
     norms = fuse_norms(graph, Policy(rewrite_all))
     compiled: Callable[..., Any] = inductor(graph, example_inputs)
     for norm in norms:

@@ -27,6 +27,8 @@ class Candidate(NamedTuple):
     norms: list[FoundNorm]
     place: Node
     """The call goes right after this node."""
+    rounded: tuple[Node, ...] = ()
+    """Values on the way that the op may hold in its output's dtype."""
 
 
 def candidates_for(norm: FoundNorm) -> tuple[list[Candidate], list[str]]:
@@ -101,4 +103,6 @@ def _attention(norm: FoundNorm, block: FoundBlock) -> Candidate:
     arguments |= {"ln_weight": norm.weight, "ln_bias": norm.bias, "eps": norm.eps}
     arguments["rms_weight"] = block.rms_norm.weight
     norms = [norm, block.rms_norm]
-    return Candidate(flash_norm_attention, arguments, [block.out], {}, norms, block.out)
+    return Candidate(
+        flash_norm_attention, arguments, [block.out], {}, norms, block.out, block.rounded
+    )

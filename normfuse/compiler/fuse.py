@@ -37,7 +37,7 @@ class Policy(NamedTuple):
 
 
 def fuse_norms(module: GraphModule, policy: Policy, mode: Mode | None = None) -> list[NormReport]:
-    graph = _copy(module.graph) if policy.only_report else module.graph
+    graph = _copy(module) if policy.only_report else module.graph
     sizes = Sizes(graph)
     sizes.detach_from_tensors()
     effects = Effects(graph, mode or Mode(torch.is_grad_enabled()))
@@ -57,9 +57,9 @@ def fuse_norms(module: GraphModule, policy: Policy, mode: Mode | None = None) ->
     return reports
 
 
-def _copy(graph: Graph) -> Graph:
-    copy = Graph()
-    copy.output(copy.graph_copy(graph, {}))
+def _copy(module: GraphModule) -> Graph:
+    copy = Graph(module)
+    copy.output(copy.graph_copy(module.graph, {}))
     return copy
 
 

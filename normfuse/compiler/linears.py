@@ -72,6 +72,8 @@ def linear_before(norm: FoundNorm) -> Before:
                 reason = f"its input comes from {_describe(origin(branch))}"
         elif not all(has_shape_of(z, term) for term in (branch, residual)):
             reason = "the sum before it broadcasts"
+        elif example(z).itemsize > max(example(n).itemsize for n in (linear.out, residual)):
+            reason = "the sum before it is wider than the linear layer and the residual"
         elif set(nodes.readers(linear.out)) != {z}:
             reason = "the linear layer before it has other users"
         else:

@@ -17,6 +17,8 @@ _ALIASES = {
     "mm": "matmul",
     "swapaxes": "transpose",
 }
+# From torch 2.14 on, Dynamo records these properties of a tensor as ATen ops.
+_ATEN_PROPERTIES = {"aten.numpy_T": "T", "aten.mT": "mT", "aten.matrix_H": "H", "aten.mH": "mH"}
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _CASTS = ("to", "type", "type_as", "float", "double", "half", "bfloat16", "contiguous")
 _RESHAPES = ("view", "view_as", "reshape", "reshape_as", "flatten", "unflatten")
@@ -33,7 +35,8 @@ def name(node: Any) -> str | None:
     elif node.target is getattr:
         found = str(node.args[1])
     elif isinstance(node.target, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
-        return str(node.target)  # With its namespace, as anyone may call an op `linear`.
+        # With its namespace, as anyone may call an op `linear`.
+        return _ATEN_PROPERTIES.get(str(node.target), str(node.target))
     elif (getattr(node.target, "__module__", None) or "").split(".")[0] in _TORCH_MODULES:
         found = getattr(node.target, "__name__", "")
     else:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Node
@@ -17,9 +18,24 @@ from normfuse.compiler.linears import NoMatch
 from normfuse.compiler.nodes import example, name
 from normfuse.compiler.operands import Viewed, resolve
 from normfuse.compiler.sizes import Sizes
+from normfuse.reference import statistics_dtype
 
 # What models do to a parameter just before they use it.
-_MOVABLE = ("t", "T", "mT", "transpose", "permute", "getitem", "add", "sub", "mul", "div", "cat")
+_MOVABLE = (
+    "t",
+    "T",
+    "mT",
+    "H",
+    "mH",
+    "transpose",
+    "permute",
+    "getitem",
+    "add",
+    "sub",
+    "mul",
+    "div",
+    "cat",
+)
 
 
 class Rewrite:
@@ -52,7 +68,7 @@ class Rewrite:
             last.append(node)
             last = node
         with graph.inserting_before(following := last.next):
-            arguments = resolve(self.arguments, lambda node: node, self._view)
+            arguments = resolve(self.arguments, self._safe_to_save, self._view)
             call = graph.call_function(self.candidate.op, (), arguments)
             call.meta = self._place.meta | {"example_value": self._outputs}
             outputs, _ = tree_flatten_with_path(self._outputs)
@@ -66,6 +82,15 @@ class Rewrite:
         for node in sorted(self._members, reverse=True):
             if not node.users:
                 graph.erase_node(node)
+
+    def _safe_to_save(self, node: Node) -> Node:
+        """The op may keep for backward an input that the model did not, and so writes later."""
+        trains = any(output.requires_grad for output in tree_leaves(self._outputs))
+        if not trains or not self._effects.is_written(node, start=self._place):
+            return node
+        copy = node.graph.call_method("clone", (node,))
+        copy.meta = dict(node.meta)
+        return copy
 
     def _view(self, node: Node, method: str, sizes: Iterable[Any]) -> Node:
         return node.graph.call_method(method, (node, list(map(self._sizes.build, sizes))))
@@ -134,6 +159,8 @@ class Rewrite:
     def _check_effects(self) -> None:
         effects, results = self._effects, self.candidate.results
         span = min(self._members), max(self._members)
+        if self.mode.transforms:
+            raise NoMatch("it runs under a transform of torch.func")
         for node in sorted(self._members | self._inputs):
             is_inside = node in self._members and node not in results
             if effects.is_written(node) if is_inside else effects.is_written(node, *span):
@@ -164,4 +191,14 @@ class Rewrite:
         for node, new in zip(replaced, tree_leaves(outputs), strict=True):
             if new.dtype != example(node).dtype:
                 raise NoMatch(f"`{node.name}` is {example(node).dtype}, and would be {new.dtype}")
+        self._check_precision(tree_leaves(outputs)[0].dtype)
         return outputs
+
+    def _check_precision(self, output_dtype: torch.dtype) -> None:
+        """The op must not round what the model holds in a wider type."""
+        operand = example(self.arguments.get("x") or self.candidate.norms[0].x)
+        widest = statistics_dtype(operand.dtype)
+        for node in sorted(filter(nodes.is_tensor, self._members)):
+            held = output_dtype if node in self.candidate.rounded else widest
+            if example(node).dtype.itemsize > held.itemsize:
+                raise NoMatch(f"`{node.name}` is {example(node).dtype}, and would be {held}")
