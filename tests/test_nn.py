@@ -3,6 +3,7 @@
 import copy
 import pickle
 
+import peft
 import pytest
 import torch
 import torch.nn.functional as F
@@ -153,6 +154,74 @@ def with_hook(module):
     return module
 
 
+def with_forward(module):
+    original = module.forward
+    module.forward = lambda x: 2 * original(x)
+    return module
+
+
+def by_hook(parent, name):
+    getattr(parent, name).register_forward_hook(lambda _, inputs, output: 2 * output)
+
+
+def by_forward(parent, name):
+    with_forward(getattr(parent, name))
+
+
+class Doubling(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x):
+        return 2 * self.inner(x)
+
+
+def by_wrapper(parent, name):
+    setattr(parent, name, Doubling(getattr(parent, name)))
+
+
+CHILDREN = {
+    "NormForward": ["linear", "norm"],
+    "LazyPreNorm": ["norm", "linear.1"],
+    "NormBackward": ["linear1", "norm", "linear2.0"],
+    "attention": ["layer_norm", "rms_norm"],
+}
+
+
+@pytest.mark.parametrize("change", [by_hook, by_forward, by_wrapper])
+@pytest.mark.parametrize(("kernel", "child"), [(k, c) for k in CHILDREN for c in CHILDREN[k]])
+def test_a_child_that_is_changed_later_is_called(device, kernel, child, change):
+    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    linears = (nn.Linear(N, N) for _ in range(3))
+    originals = nn.ModuleList([nn.LayerNorm(N), nn.LayerNorm(N), nn.RMSNorm(N, 1e-5), *linears])
+    module, call, expected = pairs(*originals.to(device, dtype))[kernel]
+    inputs = {name: torch.randn(2, 100, N, device=device, dtype=dtype) for name in "xr"}
+
+    weight = module.get_submodule(child).weight
+    with_forward(next(original for original in originals if original.weight is weight))
+    path, _, name = child.rpartition(".")
+    change(module.get_submodule(path), name)
+    wanted = results(expected, inputs, originals.parameters())
+    torch.compiler.reset()
+    for run in (module, torch.compile(module, backend="aot_eager", fullgraph=True)):
+        found = results(lambda x, r, run=run: call(run, x, r), inputs, originals.parameters())
+        assert_same(found, wanted, 0.03 if device == "cuda" else 1e-5)
+    assert not launched() & {"NormForward", "LazyPreNorm", "NormBackward"}
+
+
+@pytest.mark.parametrize("make", [LinearNorm, NormLinear, lambda *n: LinearNormLinear(N, *n)])
+def test_an_adapter_that_is_added_later_counts_and_trains(make):
+    targets = r".*linear\d?"
+    options = peft.LoraConfig(target_modules=targets, init_lora_weights=False)
+    adapted, x = peft.get_peft_model(nn.Sequential(make(N, N)), options), torch.randn(4, N)
+    y = adapted(x)
+    y.sin().sum().backward()
+    trained = [parameter for parameter in adapted.parameters() if parameter.requires_grad]
+    assert trained and all(parameter.grad.any() for parameter in trained)
+    torch.testing.assert_close(y, adapted.merge_and_unload()(x), rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.parametrize(
     ("build", "error", "message"),
     [
@@ -168,6 +237,12 @@ def with_hook(module):
         (lambda: LayerNorm.from_module(nn.GroupNorm(2, 4)), TypeError, "norm is a GroupNorm"),
         (lambda: LayerNorm.from_module(nn.BatchNorm1d(4)), TypeError, "norm is a BatchNorm1d"),
         (lambda: LayerNorm.from_module(with_hook(nn.LayerNorm(4))), ValueError, "norm has hooks"),
+        (lambda: LayerNorm.from_module(with_forward(nn.LayerNorm(4))), ValueError, "its forward"),
+        (
+            lambda: NormLinear.from_modules(RMSNorm(4), with_forward(nn.Linear(4, 4))),
+            ValueError,
+            "linear has had its forward",
+        ),
         (lambda: LinearNorm.from_modules(Doubled(4, 4), RMSNorm(4)), TypeError, "is a Doubled"),
         (lambda: LinearNorm.from_modules(RMSNorm(4), nn.Linear(4, 4)), TypeError, "linear is a"),
         (lambda: LinearNorm.from_modules(nn.Linear(4, 8), RMSNorm(4)), ValueError, r"be \[8\]"),

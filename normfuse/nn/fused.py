@@ -1,4 +1,7 @@
-"""Modules for the fused ops. Their children are ordinary layers that only hold the parameters."""
+"""Modules for the fused ops. Their children are ordinary layers that hold the parameters.
+
+A child that is wrapped, hooked or given another `forward` is called, and the module runs unfused.
+"""
 
 from collections.abc import Sequence
 from typing import Any, Self
@@ -8,11 +11,14 @@ from torch import Tensor, nn
 
 from normfuse import reference
 from normfuse.activation import Activation
+from normfuse.nn import unfused
+from normfuse.nn.children import runs_as
 from normfuse.nn.norms import LayerNorm, RMSNorm
 from normfuse.nn.sharing import shared_linear, shared_norm
 from normfuse.ops import checks
-from normfuse.ops.attention import flash_norm_attention
-from normfuse.ops.attention_call import checked_activations, checked_scale
+from normfuse.ops.attention import flash_norm_attention, gdpa
+from normfuse.ops.attention_call import check_sequences, checked_activations, checked_scale
+from normfuse.ops.attention_unfused import rows_outside, with_harmless_rows
 from normfuse.ops.linear_norm import linear_norm
 from normfuse.ops.linear_norm_linear import linear_norm_linear
 from normfuse.ops.norm_linear import norm_linear
@@ -59,6 +65,12 @@ class LinearNorm(nn.Module):
         out_dtype: torch.dtype | None = None,
         return_prenorm: bool = False,
     ) -> Any:
+        if not (_are_plain_linears(self.linear) and _is_plain_norm(self.norm)):
+            checks.check_flag("return_prenorm", return_prenorm)
+            z = unfused.add(x, "residual", self.linear(x), residual)
+            y = unfused.add(x, "post_residual", unfused.normalize(self.norm, z), post_residual)
+            y = y.to(checks.Inputs(x).out_dtype(out_dtype))
+            return (y, z) if return_prenorm else y
         return linear_norm(
             x,
             *_weights_and_biases(self.linear),
@@ -108,6 +120,10 @@ class NormLinear(nn.Module):
     def forward(
         self, x: Tensor, *, return_prenorm: bool = False, return_normed: bool = False
     ) -> Any:
+        if not (_is_plain_norm(self.norm) and _are_plain_linears(self.linear)):
+            return unfused.project(
+                x, x, self.norm, self.linear, self.activation, return_prenorm, return_normed
+            )
         return norm_linear(
             x,
             *_weights_and_biases(self.linear),
@@ -172,6 +188,11 @@ class LinearNormLinear(nn.Module):
         return_prenorm: bool = False,
         return_normed: bool = False,
     ) -> Any:
+        if not (_are_plain_linears(self.linear1, self.linear2) and _is_plain_norm(self.norm)):
+            z = unfused.add(x, "residual", self.linear1(x), residual)
+            return unfused.project(
+                x, z, self.norm, self.linear2, self.activation, return_prenorm, return_normed
+            )
         weight2, bias2 = _weights_and_biases(self.linear2)
         return linear_norm_linear(
             x,
@@ -254,22 +275,46 @@ class FlashNormAttention(nn.Module):
             raise ValueError(
                 f"q has shape {list(q.shape)}; it must end in [{self.num_heads}, {self.head_dim}]"
             )
+        options: dict[str, Any] = {
+            "cu_seqlens_q": cu_seqlens_q,
+            "cu_seqlens_k": cu_seqlens_k,
+            "max_seqlen_q": max_seqlen_q,
+            "max_seqlen_k": max_seqlen_k,
+            "activation": self.activation,
+            "scale": self.scale,
+        }
         first: Any = self.layer_norm
+        second = self.rms_norm
+        if not (
+            runs_as(first, LayerNorm, nn.LayerNorm)
+            and runs_as(second, RMSNorm, nn.RMSNorm)
+            and first.eps == second.eps
+        ):
+            return self._call_children(q, k, v, options)
         return flash_norm_attention(
             q,
             k,
             v,
-            cu_seqlens_q=cu_seqlens_q,
-            cu_seqlens_k=cu_seqlens_k,
-            max_seqlen_q=max_seqlen_q,
-            max_seqlen_k=max_seqlen_k,
-            activation=self.activation,
-            scale=self.scale,
+            **options,
             ln_weight=first.weight,
             ln_bias=first.bias,
-            rms_weight=self.rms_norm.weight,
+            rms_weight=second.weight,
             eps=first.eps,
         )
+
+    def _call_children(self, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
+        dtype, offsets = checks.Inputs(q, "q").dtype, options["cu_seqlens_q"]
+        check_sequences("q", q, offsets)
+        outside = rows_outside(q, offsets)
+        stream = q.flatten(-2)
+        if outside is not None:
+            stream = with_harmless_rows(stream, outside)
+        u = unfused.normalize(self.layer_norm, stream)
+        attended = gdpa(u.view(q.shape), k, v, **options).flatten(-2)
+        out = unfused.normalize(self.rms_norm, attended + u) + stream
+        if outside is not None:
+            out = out.masked_fill(outside, 0)
+        return out.to(dtype).view(q.shape)
 
     def extra_repr(self) -> str:
         return (
@@ -330,6 +375,16 @@ def _checked_activation(
     return activation
 
 
+def _are_plain_linears(*children: nn.Module) -> bool:
+    layers = [layer for child in children for layer in unfused.each_linear(child)]
+    return all([runs_as(layer, nn.Linear) for layer in layers])
+
+
+def _is_plain_norm(norm: Any) -> bool:
+    is_norm = runs_as(norm, RMSNorm, LayerNorm, nn.RMSNorm, nn.LayerNorm)
+    return is_norm and len(norm.normalized_shape) == 1
+
+
 def _weights_and_biases(linears: Any) -> tuple[Any, Any]:
     if isinstance(linears, nn.ModuleList):
         return tuple([each.weight for each in linears]), tuple([each.bias for each in linears])
@@ -337,10 +392,10 @@ def _weights_and_biases(linears: Any) -> tuple[Any, Any]:
 
 
 def _norm_arguments(norm: LayerNorm | RMSNorm, x: Tensor) -> dict[str, Any]:
-    is_layer = isinstance(norm, LayerNorm)
+    is_layer = isinstance(norm, nn.LayerNorm)
     return {
         "norm": "layer" if is_layer else "rms",
         "norm_weight": norm.weight,
-        "norm_bias": norm.bias if is_layer else None,
+        "norm_bias": getattr(norm, "bias", None) if is_layer else None,
         "eps": default_eps(x) if norm.eps is None else norm.eps,
     }

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from normfuse.nn.children import has_hooks, has_own_forward
+
 Layer = TypeVar("Layer", bound=nn.Module)
 
 
@@ -34,10 +36,9 @@ def shared_norm(name: str, norm: nn.Module, *allowed: type[Layer]) -> Layer:
 def _check_is_bare(name: str, module: nn.Module) -> None:
     if not isinstance(module, nn.Module):
         raise TypeError(f"{name} is a {type(module).__name__}; it must be a torch.nn.Module")
-    hooks = (
-        getattr(module, f"_{w}{p}_hooks") for w in ("forward", "backward") for p in ("", "_pre")
-    )
-    if any(hooks) or module._modules or module._parameters.keys() - {"weight", "bias"}:
+    if has_own_forward(module) or type(module).__call__ is not nn.Module.__call__:
+        raise ValueError(f"{name} has had its forward or its call replaced, which would be lost")
+    if has_hooks(module) or module._modules or module._parameters.keys() - {"weight", "bias"}:
         raise ValueError(
             f"{name} has hooks, parametrizations or other parts, which would be lost; it may have"
             " only a weight and a bias"
