@@ -32,10 +32,21 @@ class Entry(NamedTuple):
     description: str
 
 
+class NoFolder(OSError):
+    """The cache's folder lies under a home directory that is not known."""
+
+
+class NotStored(UserWarning):
+    """A kernel could not be written to the cache."""
+
+
 def directory() -> Path:
-    if chosen := os.environ.get("NORMFUSE_CACHE_DIR"):
-        return Path(chosen).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "normfuse"
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "normfuse")
+    folder = Path(os.environ.get("NORMFUSE_CACHE_DIR") or default)
+    try:
+        return folder.expanduser()
+    except RuntimeError:
+        raise NoFolder(f"there is no home directory for {folder}") from None
 
 
 def source_digest(package: Path) -> str:
@@ -48,15 +59,15 @@ def source_digest(package: Path) -> str:
 
 
 @functools.cache
-def toolchain() -> tuple[str, ...]:
+def installation() -> tuple[str, ...]:
     """What every entry depends on, besides its own description."""
-    versions = map(importlib.metadata.version, ("nvidia-cutlass-dsl", "apache-tvm-ffi"))
-    return source_digest(Path(__file__).parent), platform.machine(), *versions
+    launcher = platform.machine(), importlib.metadata.version("apache-tvm-ffi")
+    return source_digest(Path(__file__).parent), *launcher
 
 
 def fingerprint(*description: object) -> str:
     """The key for a kernel, given values whose `repr` describes it in full."""
-    return hashlib.sha256(repr((description, toolchain())).encode()).hexdigest()[:32]
+    return hashlib.sha256(repr((description, installation())).encode()).hexdigest()[:32]
 
 
 def path_of(key: str) -> Path:
@@ -65,17 +76,18 @@ def path_of(key: str) -> Path:
 
 def fetch(key: str, description: str, build: Callable[[], bytes]) -> bytes:
     """The code of the entry `key`, which is built if it is missing or damaged."""
-    entry = path_of(key)
-    if (content := _read(entry)) is not None:
-        return content.partition(b"\n")[2]
+    with suppress(NoFolder):
+        if (content := _read(path_of(key))) is not None:
+            return content.partition(b"\n")[2]
     code = build()
     content = " ".join(description.split()).encode() + b"\n" + code
     try:
-        write_atomically(entry, content + hashlib.sha256(content).digest())
+        write_atomically(path_of(key), content + hashlib.sha256(content).digest())
     except OSError as error:
         warnings.warn(
-            f"normfuse cannot write to its kernel cache {entry.parent} ({error.strerror}), so every"
-            " process will compile again. Set NORMFUSE_CACHE_DIR to a writable folder.",
+            f"normfuse cannot write to its kernel cache ({error}), so every process will compile"
+            " again. Set NORMFUSE_CACHE_DIR to a writable folder.",
+            NotStored,
             stacklevel=2,
         )
     return code

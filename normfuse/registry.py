@@ -1,7 +1,7 @@
 """Gives each of the user's fusions and activations a *key*, a string that stands for it.
 
-Keys pass through op schemas, compiled graphs and kernel specs. One is made of the object's class
-name and a digest of its fields and code, so every cache that holds a key misses after an edit.
+Keys pass through op schemas, compiled graphs and kernel specs. One is `Name@code` or
+`Name@code.state`, from the object's digest, so every cache that holds a key misses after an edit.
 """
 
 import dataclasses
@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from normfuse.code_digest import CodeDigest
 
-_DIGITS = 24
-_KEY = re.compile(rf"\w+@[0-9a-f]{{{_DIGITS}}}")
+_KEY = re.compile(r"\w+@[0-9a-f]{24}(?:\.\w+)?")
+_UNREPEATABLE = "x"
 
 
 class _Entry(NamedTuple):
@@ -21,30 +21,47 @@ class _Entry(NamedTuple):
 
 
 _entries: dict[str, _Entry] = {}
+_latest_by_stem: dict[str, str] = {}
 
 
 def register(instance: Any) -> str:
     digest = CodeDigest(instance)
-    suffix = digest.hex if digest.is_complete else uuid.uuid4().hex
-    key = f"{type(instance).__name__}@{suffix[:_DIGITS]}"
-    _entries[key] = _Entry(instance, digest)
+    key = stem = f"{type(instance).__name__}@{digest.of_code or uuid.uuid4().hex[:24]}"
+    if not digest.is_complete:
+        key += f".{_UNREPEATABLE}{uuid.uuid4().hex[:12]}"
+    elif digest.of_state:
+        key += f".{digest.of_state}"
+    _entries[key], _latest_by_stem[stem] = _Entry(instance, digest), key
     return key
 
 
+def full_key(key: str) -> str:
+    """The key of this process for one that an exported program brought. Other names stay.
+
+    A key that says nothing about state stands for the same code with its state as it is here.
+    """
+    if key in _entries:
+        return key
+    stem, _, state = key.partition(".")
+    names_state = state and not state.startswith(_UNREPEATABLE)
+    return key if names_state else _latest_by_stem.get(stem, key)
+
+
 def is_current(key: str) -> bool:
-    """Quickly: whether the key still stands for the code that it stood for."""
+    """Quickly: whether the key still stands for what it stood for."""
     if key not in _entries:
         return False
     instance, digest = _entries[key]
     if not digest.is_outdated():
         return True
     fresh = CodeDigest(instance)
-    if is_same := fresh.is_complete and fresh.hex == digest.hex:
+    if is_same := fresh.proves_same_as(digest):
         _entries[key] = _Entry(instance, fresh)
     return is_same
 
 
 def lookup(key: str) -> Any:
+    key = full_key(key)
     if not is_current(key):
         raise RuntimeError(
             f"{key.partition('@')[0]} has been edited since this graph was recorded, or is not"
@@ -55,11 +72,8 @@ def lookup(key: str) -> Any:
 
 def may_be_saved(description: str) -> bool:
     """Whether each key in a kernel's `description` would mean the same in another process."""
-    for key in filter(_entries.__contains__, _KEY.findall(description)):
-        fresh = CodeDigest(_entries[key].instance)
-        if not fresh.is_complete or not key.endswith(fresh.hex[:_DIGITS]):
-            return False
-    return True
+    entries = (_entries[key] for key in _KEY.findall(description) if key in _entries)
+    return all(CodeDigest(instance).proves_same_as(digest) for instance, digest in entries)
 
 
 def field_names(cls: type) -> tuple[str, ...]:

@@ -10,16 +10,23 @@ import json
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 from normfuse import cache
 from normfuse.config import AttentionConfig, GemmConfig
+from normfuse.kernels.sm90.attention.spec import HEAD_SIZES, check_cta_heads
 
 FORMAT_VERSION = 1
 
 Answer = GemmConfig | AttentionConfig | None
+Plan = TypeVar("Plan", bound=Callable[..., Any])
 _CONFIGS = {"gemm": GemmConfig, "attention": AttentionConfig}
+_PROBLEM_FIELDS = {
+    "gemm": {"dtype": str, "rows": int, "depth": int, "widths": list},
+    "attention": {"dtype": str, "heads": int, "head_size": int, "norms": bool},
+}
 
 
 class Question(NamedTuple):
@@ -36,7 +43,9 @@ class Experiment(NamedTuple):
     options: dict[Question, Sequence[Answer]]
 
 
-_experiments: list[Experiment] = []
+_experiment: ContextVar[Experiment | None] = ContextVar("experiment", default=None)
+_plan_caches: list[Any] = []
+_unsaved: dict[Question, Answer] = {}
 
 
 def question(gpu: str, kernel: str, problem: Mapping[str, Any]) -> Question:
@@ -45,7 +54,7 @@ def question(gpu: str, kernel: str, problem: Mapping[str, Any]) -> Question:
 
 def ask(asked: Question, options: Callable[[], Sequence[Answer]]) -> list[Any]:
     """A list of the answer, or an empty one."""
-    for experiment in _experiments:
+    if experiment := _experiment.get():
         if asked not in experiment.options:
             experiment.options[asked] = options()
         return [experiment.answers[asked]] if asked in experiment.answers else []
@@ -55,11 +64,34 @@ def ask(asked: Question, options: Callable[[], Sequence[Answer]]) -> list[Any]:
 
 @contextmanager
 def experimenting() -> Iterator[Experiment]:
-    _experiments.append(Experiment({}, {}))
+    """Only the calling thread takes part."""
+    experiment = Experiment({}, {})
+    token = _experiment.set(experiment)
     try:
-        yield _experiments[-1]
+        yield experiment
     finally:
-        _experiments.pop()
+        _experiment.reset(token)
+
+
+def is_experimenting() -> bool:
+    return _experiment.get() is not None
+
+
+def cached_plan(plan: Plan) -> Plan:
+    """Caches a function that asks questions. An experiment neither reads nor fills the cache."""
+    cached = functools.lru_cache(maxsize=1024)(plan)
+    _plan_caches.append(cached)
+
+    @functools.wraps(plan)
+    def wrapper(*arguments: Any) -> Any:
+        return plan(*arguments) if is_experimenting() else cached(*arguments)
+
+    return cast(Plan, wrapper)
+
+
+def forget_plans() -> None:
+    for cached in _plan_caches:
+        cached.cache_clear()
 
 
 def directory() -> Path:
@@ -67,7 +99,10 @@ def directory() -> Path:
 
 
 def stored() -> dict[Question, Answer]:
-    return _load(directory())
+    try:
+        return _load(directory())
+    except cache.NoFolder:
+        return _unsaved
 
 
 def store(asked: Question, answer: Answer) -> None:
@@ -81,12 +116,12 @@ def store(asked: Question, answer: Answer) -> None:
         "config": answer and dataclasses.asdict(answer),
     }
     digest = hashlib.sha256(json.dumps(asked).encode()).hexdigest()[:16]
-    path = directory() / f"v{FORMAT_VERSION}-{digest}.json"
     try:
+        path = directory() / f"v{FORMAT_VERSION}-{digest}.json"
         cache.write_atomically(path, json.dumps(record, indent=1).encode() + b"\n")
     except OSError as error:
         warnings.warn(
-            f"normfuse cannot write {path} ({error.strerror}), so only this process is tuned. Set"
+            f"normfuse cannot write the tuning ({error}), so only this process is tuned. Set"
             " NORMFUSE_CACHE_DIR to a writable folder.",
             stacklevel=2,
         )
@@ -95,11 +130,18 @@ def store(asked: Question, answer: Answer) -> None:
 @functools.cache
 def _load(folder: Path) -> dict[Question, Answer]:
     answers = {}
-    for path in sorted(folder.glob("*.json")):
+    try:
+        paths = sorted(path for path in folder.iterdir() if path.suffix == ".json")
+    except (FileNotFoundError, NotADirectoryError):
+        paths = []
+    except OSError as error:
+        warnings.warn(f"normfuse is ignoring any tunings in {folder}: {error}", stacklevel=2)
+        paths = []
+    for path in paths:
         try:
             asked, answer = _parse(json.loads(path.read_bytes()))
             answers[asked] = answer
-        except (OSError, ValueError, KeyError, TypeError) as error:
+        except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
             warnings.warn(f"normfuse is ignoring the tuning in {path}: {error!r}", stacklevel=2)
     return answers
 
@@ -110,5 +152,26 @@ def _parse(record: Any) -> tuple[Question, Answer]:
     route, allowed = record["route"], ("fused", "split")[: 1 + (record["kernel"] == "gemm")]
     if route not in allowed:
         raise ValueError(f"its route is {route!r}; allowed: {allowed}")
-    config = _CONFIGS[record["kernel"]](**record["config"]) if route == "fused" else None
-    return question(str(record["gpu"]), record["kernel"], record["problem"]), config
+    kernel, problem = record["kernel"], record["problem"]
+    _check_fields("record", record, {"gpu": str, "problem": dict})
+    _check_fields("problem", problem, _PROBLEM_FIELDS[kernel])
+    config = None
+    if route == "fused":
+        fields = {field.name: type(field.default) for field in dataclasses.fields(_CONFIGS[kernel])}
+        _check_fields("config", record["config"], fields)
+        config = _CONFIGS[kernel](**record["config"])
+    elif record.get("config") is not None:
+        raise ValueError("its route is 'split', which takes no config")
+    if isinstance(config, AttentionConfig):
+        if problem["head_size"] not in HEAD_SIZES:
+            raise ValueError(f"its head_size is {problem['head_size']}; allowed: {HEAD_SIZES}")
+        check_cta_heads(config, problem["heads"], problem["head_size"], problem["norms"])
+    elif problem["rows"].bit_count() != 1:
+        raise ValueError(f"its problem has {problem['rows']} rows; it must be a power of two")
+    return question(record["gpu"], kernel, problem), config
+
+
+def _check_fields(name: str, values: Any, types: Mapping[str, type]) -> None:
+    for field, kind in types.items():
+        if not isinstance(values, dict) or type(values.get(field)) is not kind:
+            raise ValueError(f"its {name} needs {field!r}, of type {kind.__name__}")

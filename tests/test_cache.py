@@ -13,11 +13,13 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import normfuse
-from normfuse import GemmConfig, cache, jit
+from normfuse import GemmConfig, cache, jit, tuned
+from normfuse.tools.cli import main
 from tests.specs import linear_norm_spec
 
 ROOT = Path(__file__).parent.parent
@@ -124,7 +126,7 @@ def test_the_key_follows_the_spec_the_source_and_the_dsl(monkeypatch):
     keys = {cache.fingerprint(each) for each in (spec, replace(spec), *others)}
     assert len(keys) == 1 + len(others)
 
-    monkeypatch.setattr(cache, "toolchain", cache.toolchain.__wrapped__)
+    monkeypatch.setattr(cache, "installation", cache.installation.__wrapped__)
     assert cache.fingerprint(spec) in keys
     for owner, name in ((cache.importlib.metadata, "version"), (cache.platform, "machine")):
         with monkeypatch.context() as changed:
@@ -133,10 +135,48 @@ def test_the_key_follows_the_spec_the_source_and_the_dsl(monkeypatch):
 
     with tempfile.TemporaryDirectory() as scratch:
         copy = shutil.copytree(Path(normfuse.__file__).parent, Path(scratch, "normfuse"))
-        assert cache.source_digest(copy) == cache.toolchain()[0]
+        assert cache.source_digest(copy) == cache.installation()[0]
         with (copy / "kernels/sm90/mainloop.py").open("a") as source:
             source.write("\n")
-        assert cache.source_digest(copy) != cache.toolchain()[0]
+        assert cache.source_digest(copy) != cache.installation()[0]
+
+
+def test_the_key_follows_the_toolchain_and_the_switch_for_edits(monkeypatch):
+    spec, loaded = linear_norm_spec(64, 128, GemmConfig()), jit.toolchain()
+    keys = [jit.cache_key(spec)]
+    assert jit.edits_machine_code()
+    for other in (loaded._replace(cuda="12.9"), loaded._replace(dsl="4.8.2")):
+        with monkeypatch.context() as changed:
+            changed.setattr(jit, "toolchain", lambda other=other: other)
+            keys.append(jit.cache_key(spec))
+            assert not jit.edits_machine_code()
+    monkeypatch.setenv("NORMFUSE_EDIT_SASS", "0")
+    assert len({*keys, jit.cache_key(spec)}) == 4
+
+
+@pytest.fixture(params=["no home", "a closed folder"])
+def unusable_cache(request, folder, monkeypatch):
+    if request.param == "no home":
+        monkeypatch.setenv("NORMFUSE_CACHE_DIR", "~no-such-user/cache")
+        return
+    # Permissions do not stop root, so the system calls refuse here.
+    for name in ("stat", "listdir", "scandir", "mkdir"):
+
+        def refuse(path, *args, real=getattr(os, name), **kwargs):  # noqa: B008
+            if str(path).startswith(str(folder)):
+                raise PermissionError(13, "Permission denied", str(path))
+            return real(path, *args, **kwargs)
+
+        monkeypatch.setattr(os, name, refuse)
+
+
+def test_a_cache_that_cannot_be_reached_only_warns(unusable_cache):
+    x = torch.ones(8, 64, dtype=torch.bfloat16)
+    tuned.forget_plans()
+    with pytest.warns(UserWarning, match="NORMFUSE_CACHE_DIR|ignoring any tunings"):
+        assert normfuse.precompile(normfuse.linear_norm, x, x)
+    with pytest.raises(SystemExit, match="cannot write to its kernel cache"):
+        main(["precompile", "rms_norm(bf16[8, 64], 64)"])
 
 
 def test_a_kernel_is_compiled_once_with_one_log_line(folder, caplog):

@@ -86,6 +86,34 @@ def test_a_bad_call_names_its_cause(call, words, folder):
     assert not folder.exists()
 
 
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_a_list_of_calls_as_editors_save_it(encoding, ending, tmp_path, capsys):
+    lines = ["rms_norm(bf16[8, 64], 64)", "", "  # µs", " rms_norm(bf16[9, 64], 64)\t"]
+    (tmp_path / "calls").write_bytes(ending.join(lines).encode(encoding))
+    main(["precompile", f"@{tmp_path / 'calls'}"])
+    assert capsys.readouterr().out.count("1 kernels for rms_norm") == 2
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (CALL.encode("utf-16"), "must be saved as UTF-8"),
+        ("# µs".encode("latin-1"), "must be saved as UTF-8"),
+        (b"", "nothing to precompile"),
+        (b"# A comment.\n\n", "nothing to precompile"),
+        (None, "No such file"),
+    ],
+    ids=range(5),
+)
+def test_a_list_that_gives_no_kernel_fails_by_name(content, words, tmp_path, folder):
+    if content is not None:
+        (tmp_path / "calls").write_bytes(content)
+    with pytest.raises(SystemExit, match=words):
+        main(["precompile", f"@{tmp_path / 'calls'}"])
+    assert not folder.exists()
+
+
 def test_a_pinned_config_and_a_training_step(capsys):
     main(["precompile", "linear_norm(bf16[9, 64], bf16[64, 64], config=GemmConfig(64, 64))"])
     main(

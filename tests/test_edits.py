@@ -1,8 +1,10 @@
 """Editing a fusion's source gives it a new kernel, in a later process and in a running one."""
 
+import os
 import subprocess
 import sys
 import types
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ import torch
 import normfuse
 from normfuse import cache, jit, registry
 from normfuse.ops.extensions import key_of
+from tests import harness
 
 HELPERS = """
 FACTOR = 2.0
@@ -125,6 +128,44 @@ def test_what_cannot_be_followed_stays_off_the_disk(edit, cells):
     mine = cells(FUSION.replace(*edit)).Mine()
     assert key_of(mine) == key_of(mine) and not registry.may_be_saved(key_of(mine))
     assert normfuse.precompile(normfuse.gemm, X, X, fusion=mine) and not list(cache.entries())
+
+
+@pytest.mark.parametrize(
+    ("setup", "expression", "change"),
+    [
+        ("def knob(): pass\nknob.gain = 2.0", "knob.gain", "knob.gain = 4.0"),
+        ("def knob(): pass\nknob.gain = 2.0", "getattr(knob, 'gain')", "knob.gain = 4.0"),
+        ("def knob(): pass", "getattr(knob, 'gain', 2.0)", "knob.gain = 4.0"),
+        ("import os", "float(os.getenv('GAIN', 2))", "os.environ['GAIN'] = '4'"),
+        (
+            "from os import getenv",
+            "float(getenv('GAIN', 2))",
+            "import os; os.environ['GAIN'] = '4'",
+        ),
+        ("import os", "float(os.environ.get('GAIN', 2))", "os.environ['GAIN'] = '4'"),
+    ],
+    ids=range(6),
+)
+def test_state_outside_the_code_never_gets_a_stale_kernel(setup, expression, change, cells, device):
+    helpers = f"{setup}\ndef scaled(values):\n    return values * {expression}"
+    x = X.to(device)
+    with mock.patch.dict(os.environ):
+        mine = cells(helpers=helpers).Mine()
+        before = key_of(mine)
+        assert normfuse.gemm(x, x, fusion=mine).unique().item() == 128
+        exec(change, vars(sys.modules["helpers"]))
+        assert normfuse.gemm(x, x, fusion=mine).unique().item() == 256
+        assert key_of(mine) != before
+        assert registry.may_be_saved(key_of(mine)) == ("knob" in setup)
+    assert harness.launched() == ({"Mine"} if device == "cuda" else set())
+
+
+def test_a_key_without_its_state_still_resolves(cells):
+    """Programs exported by the first release hold such keys."""
+    helpers = "def scaled(values):\n    return values * scaled.gain\nscaled.gain = 2.0"
+    mine = cells(helpers=helpers).Mine()
+    stem, state = key_of(mine).split(".")
+    assert state and registry.lookup(stem) == mine
 
 
 def test_a_constant_changed_in_place_is_not_saved_under_the_old_key(cells):

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -11,7 +12,6 @@ import normfuse
 from normfuse import GemmConfig, hardware, heuristics, tuned
 from normfuse.cost import Problem
 from normfuse.ops import gemm_launch, routes
-from normfuse.tools import tune as tuning
 from tests import harness
 
 # As version 1 writes them. Every later release must read these.
@@ -41,9 +41,9 @@ H100 = torch.device("cuda", hardware.IMAGINED_INDEX)
 def folder(tmp_path, monkeypatch):
     monkeypatch.setattr(tuned, "directory", lambda: tmp_path / "tuned")
     (tmp_path / "tuned").mkdir()
-    tuning._forget_plans()
+    tuned.forget_plans()
     yield tmp_path / "tuned"
-    tuning._forget_plans()
+    tuned.forget_plans()
 
 
 def plan(rows=8192, device=H100, dtype=torch.bfloat16):
@@ -79,9 +79,17 @@ def test_what_is_written_is_version_1(record, folder):
         json.dumps(STORED_GEMM | {"version": 2}),
         json.dumps(STORED_GEMM | {"route": "torch"}),
         json.dumps(STORED_GEMM | {"config": {"tile_m": 7}}),
-        json.dumps(STORED_GEMM | {"config": {"cluster_n": 5}}),
+        json.dumps(STORED_GEMM | {"config": STORED_GEMM["config"] | {"cluster_n": 5}}),
+        json.dumps(STORED_GEMM | {"config": {}}),
+        json.dumps(STORED_GEMM | {"config": None}),
+        json.dumps(STORED_GEMM | {"route": "split"}),
+        json.dumps(STORED_GEMM | {"problem": {}}),
+        json.dumps(STORED_GEMM | {"gpu": 5}),
+        json.dumps(STORED_ATTENTION | {"config": {}}),
+        json.dumps(STORED_ATTENTION | {"config": {"cta_heads": 9}}),
+        "",
     ],
-    ids=range(6),
+    ids=range(14),
 )
 def test_a_file_that_cannot_be_used_warns_and_stays(content, folder):
     (folder / "any.json").write_text(content)
@@ -96,6 +104,24 @@ def test_an_unwritable_folder_warns_and_this_process_is_tuned(folder):
     with pytest.warns(UserWarning, match="only this process is tuned"):
         tuned.store(*tuned._parse(STORED_GEMM))
     assert plan().reason == "tuned"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_by_an_editor_is_read(encoding, folder):
+    text = "\r\n" + json.dumps(STORED_GEMM, indent=1).replace("\n", "\r\n")
+    (folder / "any.json").write_bytes(text.encode(encoding))
+    assert plan().reason == "tuned"
+
+
+def test_an_experiment_changes_no_route_in_another_thread(folder):
+    (folder / "any.json").write_text(json.dumps(STORED_GEMM))
+    with tuned.experimenting() as experiment, ThreadPoolExecutor(1) as other:
+        assert plan().reason != "tuned"
+        experiment.answers.update(dict.fromkeys(experiment.options, None))
+        assert plan().route == "split"
+        assert other.submit(plan).result().config == GemmConfig(64, 32, 1, 6)
+        assert other.submit(plan, 100).result().route == "fused" and len(experiment.options) == 1
+    assert plan().config == GemmConfig(64, 32, 1, 6)
 
 
 def test_nothing_tunes_unasked(folder, device):

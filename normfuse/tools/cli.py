@@ -4,7 +4,9 @@ import argparse
 import importlib.metadata
 import platform
 import sys
+import warnings
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 
@@ -19,7 +21,7 @@ _ROW_COUNTS = [2**power for power in range(21)]
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="python -m normfuse", fromfile_prefix_chars="@")
+    parser = argparse.ArgumentParser(prog="python -m normfuse")
     commands = parser.add_subparsers(required=True, metavar="command")
     commands.add_parser("info", help="show versions, GPUs and the cache").set_defaults(run=_info)
 
@@ -47,11 +49,26 @@ def main(arguments: Sequence[str] | None = None) -> None:
         run=_clear
     )
 
-    options = parser.parse_args(arguments)
     try:
+        options = parser.parse_args(_expanded(sys.argv[1:] if arguments is None else arguments))
         options.run(options)
     except OSError as error:
         sys.exit(f"normfuse: {error}")
+
+
+def _expanded(arguments: Sequence[str]) -> list[str]:
+    """With the lines of the file in the place of each `@FILE`."""
+    expanded = []
+    for argument in arguments:
+        if not argument.startswith("@"):
+            expanded.append(argument)
+            continue
+        try:
+            lines = Path(argument[1:]).read_text(encoding="utf-8-sig").splitlines()
+        except UnicodeDecodeError as error:
+            sys.exit(f"normfuse cannot read {argument[1:]}, which must be saved as UTF-8: {error}")
+        expanded += _expanded([line.strip() for line in lines] or [""])
+    return expanded
 
 
 def _info(_: argparse.Namespace) -> None:
@@ -71,13 +88,18 @@ def _info(_: argparse.Namespace) -> None:
             )
     if not torch.cuda.device_count():
         rows.append(("GPU", "none, so the ops run in PyTorch"))
-    rows.append(("Cache", _summary(list(cache.entries()))))
-    rows.append(("Tuned", f"{len(tuned.stored())} decisions in {tuned.directory()}"))
+    try:
+        rows.append(("Cache", _summary(list(cache.entries()))))
+        rows.append(("Tuned", f"{len(tuned.stored())} decisions in {tuned.directory()}"))
+    except OSError as error:
+        rows.append(("Cache", f"unusable: {error}"))
     print(aligned(rows))
 
 
 def _precompile(options: argparse.Namespace) -> None:
     texts = [text for text in options.calls if text.strip() and not text.lstrip().startswith("#")]
+    if not texts:
+        sys.exit("normfuse has nothing to precompile: there are only blank lines and comments")
     for text in texts:  # All are checked before any takes seconds to compile.
         try:
             op, args, kwargs = named_calls.parse(text, 1, options.training)
@@ -89,7 +111,10 @@ def _precompile(options: argparse.Namespace) -> None:
         for rows in _ROW_COUNTS:
             op, args, kwargs = named_calls.parse(text, rows, options.training)
             try:
-                kernels |= set(precompile(op, *args, **kwargs))
+                with warnings.catch_warnings(action="error", category=cache.NotStored):
+                    kernels |= set(precompile(op, *args, **kwargs))
+            except cache.NotStored as error:
+                sys.exit(str(error))
             except (TypeError, ValueError) as error:
                 sys.exit(f"normfuse cannot precompile {text}: {error}")
         if not kernels:

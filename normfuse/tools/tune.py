@@ -4,8 +4,7 @@ import json
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +12,7 @@ import torch
 
 from normfuse import tuned
 from normfuse.heuristics import Explanation
-from normfuse.ops import attention_call, replay, routes
+from normfuse.ops import replay, routes
 from normfuse.tools.compare import Measurement, measurement_cells, title_of
 from normfuse.tools.table import Table
 from normfuse.tools.workload import Workload
@@ -54,7 +53,7 @@ def tune(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tuning:
     if workload.explanation.route == "torch":
         raise RuntimeError(f"only the kernels can be tuned, but {workload.explanation.reason}")
     # Backward must run on this thread, for its launches to be seen.
-    with _lock, torch.autograd.set_multithreading_enabled(False), _plans_forgotten():
+    with _lock, torch.autograd.set_multithreading_enabled(False):
         with tuned.experimenting() as experiment:
             search = _Search(workload, experiment)
             if not experiment.options:
@@ -62,22 +61,10 @@ def tune(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tuning:
             search.run()
         for question, answer in experiment.answers.items():
             tuned.store(question, answer)
+        tuned.forget_plans()
+        replay.forget()
     explanation = routes.explain(op, *args, **kwargs)
     return Tuning(title_of(op, workload), explanation, tuple(search.rows), search.speedup)
-
-
-def _forget_plans() -> None:
-    routes.forget_plans()
-    attention_call.forget_plans()
-    replay.forget()
-
-
-@contextmanager
-def _plans_forgotten() -> Iterator[None]:
-    try:
-        yield
-    finally:
-        _forget_plans()
 
 
 class _Search:
@@ -95,13 +82,11 @@ class _Search:
             if self._experiment.answers != answers:
                 self._experiment.answers.clear()
                 self._experiment.answers.update(answers)
-                _forget_plans()
             return self._workload.op(arguments)
 
         return call
 
     def _kernels(self, answers: dict[tuned.Question, tuned.Answer]) -> tuple[Any, ...]:
-        _forget_plans()
         with replay.recording() as launches:
             self._workload.run(self._under(answers))
         return tuple(kernel.spec for kernel, _ in launches)
