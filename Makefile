@@ -1,15 +1,22 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+OLDEST := $(VENV)-oldest
 READY := $(VENV)/.ready
 
-.PHONY: demo test test-gpu sanitize stress lint benchmark
+.PHONY: demo test test-oldest-torch test-gpu sanitize stress lint benchmark
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
 
 test: $(READY)
 	$(BIN)/python -m pytest -n auto --maxprocesses 12 $(PYTEST_FLAGS)
+
+# The backend reads Dynamo's graphs, whose spelling changes between releases.
+test-oldest-torch: $(READY)
+	$(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/python -m pip install --quiet --editable . torch==2.11.0 hypothesis pytest-xdist
+	$(OLDEST)/bin/python -m pytest -n auto --maxprocesses 12 tests/test_backend*.py
 
 test-gpu:
 	$(MAKE) test PYTEST_FLAGS=--require-gpu
