@@ -7,8 +7,9 @@ import torch.nn.functional as F
 
 import normfuse
 from benchmarks.case import Case, Target, Trial, inductor, randn, speedup, torch_norm
-from normfuse.ops import attention_unfused
-from normfuse.ops.attention_call import Call
+from normfuse.launch.attention import NO_PARAMETERS
+from normfuse.launch.attention_inputs import AttentionInputs
+from normfuse.ops.steps import attention_unfused
 
 _BATCH = 768
 
@@ -82,11 +83,20 @@ def step(*shape, dense=False, **choices):
         as_many = [as_dense(q).requires_grad_(), k, v], as_dense(grad)
         contenders["torch.compile"] = stepping(compiled_around(dense_attention), *as_many)
     if q.shape[1] == 8:
-        tensors = *(leaf.detach() for leaf in leaves), None, None, None, options["cu_seqlens_q"]
-        call = Call(*tensors, None, options["activation"], 1.0, 1e-5)
+        call = AttentionInputs(
+            *(leaf.detach() for leaf in leaves),
+            ln_weight=None,
+            ln_bias=None,
+            rms_weight=None,
+            q_offsets=options["cu_seqlens_q"],
+            k_offsets=None,
+            activations=options["activation"],
+            scale=1.0,
+            eps=1e-5,
+        )
         contenders["split"] = lambda _: (
             attention_unfused.split(call),
-            attention_unfused.split_backward(call, grad, [False] * 3),
+            attention_unfused.split_backward(call, grad, NO_PARAMETERS),
         )
     plan = normfuse.explain(normfuse.flash_norm_attention, q, k, v, **options)
     return Trial(contenders, str(plan), "unfused", weighed=("normfuse", "torch.compile") * dense)

@@ -53,8 +53,15 @@ class Case:
     targets: tuple[Target, ...]
 
 
+def hidden_share(times: Mapping[str, float]) -> float:
+    """It is NaN where the norm is too small, beside the GEMM or the gain, to explain that gain."""
+    share = (times["unfused"] - times["normfuse"]) / times["norm"]
+    is_meaningful = times["norm"] >= 0.08 * times["cuBLAS"] and share <= 1.5
+    return share if is_meaningful else math.nan
+
+
 def hidden(on_h100: float | None, on_h200: float | None = None) -> Target:
-    return Target("hidden", lambda t: (t["unfused"] - t["normfuse"]) / t["norm"], on_h100, on_h200)
+    return Target("hidden", hidden_share, on_h100, on_h200)
 
 
 def speedup(over: str, least: float | None) -> Target:

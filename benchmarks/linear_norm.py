@@ -20,20 +20,23 @@ from benchmarks.case import (
     torch_norm,
     within,
 )
-from normfuse import hardware, heuristics
-from normfuse.cost import Problem
-from normfuse.ops.gemm_launch import gemm
+from normfuse.launch.devices import hardware_of
+from normfuse.launch.gemm import launch_gemm
+from normfuse.planning import heuristics
+from normfuse.planning.problem import Problem
 
 
-def plain_gemm(rows, depth, width):
-    from normfuse.kernels.fusions.plain import Plain
+def plain_gemm(rows, k, width):
+    from normfuse.kernels.epilogues.plain import Plain
 
-    x, weight = rotating(rows, depth), randn(width, depth, scale=depth**-0.5)
-    config = heuristics.fastest(Problem(rows, depth, (width,)), hardware.query(0))
+    x, weight = rotating(rows, k), randn(width, k, scale=k**-0.5)
+    config = heuristics.fastest(Problem(rows, k, (width,)), hardware_of(0))
 
     def ours(call):
         y = weight.new_empty(rows, width)
-        gemm(Plain(), config, [x(call)], [weight], [Plain.Arguments(None, None, y)])
+        launch_gemm(
+            Plain(), config, [x(call)], [weight], [Plain.Arguments(bias=None, residual=None, z=y)]
+        )
         return y
 
     return Trial(
@@ -41,10 +44,10 @@ def plain_gemm(rows, depth, width):
     )
 
 
-def fused_norm(rows, depth, width, norm, extras="", dtype=torch.bfloat16, config=None):
+def fused_norm(rows, k, width, norm, extras="", dtype=torch.bfloat16, config=None):
     x, weight = (
-        rotating(rows, depth, dtype=dtype),
-        randn(width, depth, dtype=dtype, scale=depth**-0.5),
+        rotating(rows, k, dtype=dtype),
+        randn(width, k, dtype=dtype, scale=k**-0.5),
     )
     product = rotating(rows, width, dtype=dtype)
     bias, gain, shift = (

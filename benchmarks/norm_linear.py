@@ -21,11 +21,11 @@ from benchmarks.case import (
 )
 
 
-def lazy_norm(rows, depth, width, norm, affine=False, dtype=torch.bfloat16, return_normed=False):
-    x = rotating(rows, depth, dtype=dtype)
-    weight = randn(width, depth, dtype=dtype, scale=depth**-0.5)
-    gain = randn(depth, dtype=dtype) if affine else None
-    shift = randn(depth, dtype=dtype) if affine and norm == "layer" else None
+def lazy_norm(rows, k, width, norm, affine=False, dtype=torch.bfloat16, return_normed=False):
+    x = rotating(rows, k, dtype=dtype)
+    weight = randn(width, k, dtype=dtype, scale=k**-0.5)
+    gain = randn(k, dtype=dtype) if affine else None
+    shift = randn(k, dtype=dtype) if affine and norm == "layer" else None
     options = {
         "norm": norm,
         "norm_weight": gain,
@@ -48,9 +48,9 @@ def lazy_norm(rows, depth, width, norm, affine=False, dtype=torch.bfloat16, retu
     return Trial(contenders, str(plan), "unfused")
 
 
-def swiglu(rows, depth, width):
-    x, gain = rotating(rows, depth), randn(depth)
-    pair = tuple(randn(width, depth, scale=depth**-0.5) for _ in range(2))
+def swiglu(rows, k, width):
+    x, gain = rotating(rows, k), randn(k)
+    pair = tuple(randn(width, k, scale=k**-0.5) for _ in range(2))
     options = {"norm_weight": gain, "activation": "swiglu"}
 
     @inductor

@@ -22,13 +22,13 @@ from benchmarks.case import (
 )
 
 
-def backward_epilogue(rows, depth, width, norm, streams):
-    """`grad @ weight` is `[rows, depth]` by `[depth, width]`. The weight is frozen.
+def backward_epilogue(rows, k, width, norm, streams):
+    """`grad @ weight` is `[rows, k]` by `[k, width]`. The weight is frozen.
 
     With one of `streams` a gradient also arrives for the norm's input, and with two for its output.
     """
-    x, weight = randn(rows, width).requires_grad_(), randn(depth, width, scale=depth**-0.5)
-    grads = [randn(rows, depth), *(randn(rows, width) for _ in range(streams))]
+    x, weight = randn(rows, width).requires_grad_(), randn(k, width, scale=k**-0.5)
+    grads = [randn(rows, k), *(randn(rows, width) for _ in range(streams))]
     flags = {"return_prenorm": streams > 0, "return_normed": streams > 1}
     outputs = normfuse.norm_linear(x, weight, norm=norm, **flags)
 
@@ -132,10 +132,10 @@ def gap_closed(least):
 def cases():
     groups = {"backward": 0.6, "backward, residual stream": 0.45, "backward, two streams": 0.45}
     for streams, (group, least) in enumerate(groups.items()):
-        for depth, width in ADS_SHAPES:
+        for k, width in ADS_SHAPES:
             for norm in ("layer", "rms") if streams < 2 else ("layer",):
-                build = partial(backward_epilogue, ADS_ROWS, depth, width, norm, streams)
-                yield Case(group, f"{ADS_ROWS}×{depth}×{width} {norm}", build, (hidden(least),))
+                build = partial(backward_epilogue, ADS_ROWS, k, width, norm, streams)
+                yield Case(group, f"{ADS_ROWS}×{k}×{width} {norm}", build, (hidden(least),))
     for width in (2048, 4096, 8192):
         build = partial(backward_epilogue, 16384, width, width, "rms", 0)
         yield Case("backward, wide", f"16384×{width}×{width} rms", build, (hidden(None),))

@@ -1,4 +1,4 @@
-"""All that a kernel author needs in order to write a fusion for `normfuse.gemm`.
+"""This is all that a kernel author needs in order to write a fusion for `normfuse.gemm`.
 
 The built-in fusions use this module and the CuTe DSL, and nothing else. Importing it loads the DSL.
 """
@@ -9,9 +9,9 @@ _excepthook = sys.excepthook
 try:
     from cutlass import Float32, Int32
 
-    from normfuse.kernels.activation import activate, ops
-    from normfuse.kernels.control import Variable, only_if, repeat_until
-    from normfuse.kernels.fragment import (
+    from normfuse.kernels.common.activation import activate, ops
+    from normfuse.kernels.common.control import Variable, only_if, repeat_until
+    from normfuse.kernels.common.fragment import (
         Fragment,
         first_in_lane,
         pinned,
@@ -19,7 +19,14 @@ try:
         row_values,
         widen,
     )
-    from normfuse.kernels.fusion import (
+    from normfuse.kernels.common.norm import (
+        input_gradient,
+        inverse_root,
+        layer_normalize,
+        rms_normalize,
+    )
+    from normfuse.kernels.common.reduce import lane_sums, quad_reduce
+    from normfuse.protocol.fusion import (
         ColumnSums,
         ColumnVector,
         DepthVector,
@@ -34,8 +41,6 @@ try:
         Table,
         Tile,
     )
-    from normfuse.kernels.norm import input_gradient, inverse_root, layer_normalize, rms_normalize
-    from normfuse.kernels.reduce import lane_sums, quad_reduce
 finally:
     sys.excepthook = _excepthook  # The DSL replaces it.
 

@@ -1,19 +1,16 @@
 import os
-from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import settings
 
-import normfuse.ops.attention_launch
-import normfuse.ops.gemm_launch
-import normfuse.ops.replay
-import normfuse.ops.rowwise
-import normfuse.ops.unfold
+from normfuse.ops.dispatch import replay
+from normfuse.planning import tuned
+from normfuse.runtime import jit
 
-pytest.register_assert_rewrite("tests.harness")
+pytest.register_assert_rewrite("tests.support.harness")
 
-from tests import harness  # noqa: E402
+from tests.support import harness  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -57,34 +54,26 @@ def gpu_memory_returned():
 
 @pytest.fixture(autouse=True)
 def launches(monkeypatch):
-    """What is launched, as proof of the route: a name, a config, and the other details."""
+    """What is launched, as proof of the route: a name, a config, and the spec."""
 
-    def spy(module, describe):
-        prepare = module._prepare
+    run = jit.Kernel.run
 
-        def recording(*description):
-            kernel, *rest = prepare(*description)
-
-            def announced(*arguments):
-                harness.launches.append(describe(*description))
-                kernel.run(*arguments)
-
-            return SimpleNamespace(run=announced, spec=kernel.spec, code=kernel.code), *rest
-
-        monkeypatch.setattr(module, "_prepare", recording)
-
-    def describe_gemm(fusion, config, *rest):
-        name = type(fusion).__name__ if getattr(fusion, "norm", None) or rest[-1] else "GEMM"
-        return harness.Launch(name, config, (fusion, *rest))
-
-    def describe_attention(*choices):
-        name = "attention" if choices[-1] is None else "attention_backward"
-        return harness.Launch(name, normfuse.AttentionConfig(choices[4]), choices)
+    def announced(kernel, *arguments):
+        harness.launches.append(harness.Launch.of(kernel.spec))
+        run(kernel, *arguments)
 
     harness.launches.clear()
-    monkeypatch.setattr(normfuse.ops.replay, "_replays", {})
-    spy(normfuse.ops.gemm_launch, describe_gemm)
-    spy(normfuse.ops.rowwise, lambda name, *rest: harness.Launch(name, None, rest))
-    spy(normfuse.ops.unfold, lambda *dtypes: harness.Launch("unfold", None, dtypes))
-    spy(normfuse.ops.attention_launch, describe_attention)
+    replay.forget()
+    monkeypatch.setattr(jit.Kernel, "run", announced)
     return harness.launches
+
+
+@pytest.fixture
+def cache_folder(tmp_path, monkeypatch):
+    """A cache that is empty, on disk and in memory."""
+    monkeypatch.setenv("NORMFUSE_CACHE_DIR", str(tmp_path / "cache"))
+    tuned.forget_plans()
+    for kernel in jit.known_kernels():
+        kernel.unload()
+    yield tmp_path / "cache"
+    tuned.forget_plans()

@@ -4,15 +4,15 @@ import re
 import subprocess
 import sys
 import types
-from pathlib import Path
 
 import pytest
 
 import normfuse
-from normfuse import cache, tuned
-from tests.harness import check, check_gemm_under_autocast
+from normfuse.planning import tuned
+from normfuse.runtime import cache
+from tests.support.harness import ROOT, check, check_gemm_under_autocast
 
-ROOT = Path(__file__).parent.parent
+pytestmark = pytest.mark.slow
 TOUR = ROOT / "examples/tour.ipynb"
 
 

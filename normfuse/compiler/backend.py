@@ -1,4 +1,4 @@
-"""`torch.compile(model, backend="normfuse")`."""
+"""This is what `torch.compile(model, backend="normfuse")` calls."""
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -6,8 +6,9 @@ from typing import Any
 
 from torch.fx import GraphModule
 
+from normfuse.compat.torch_private import inductor_backend
 from normfuse.compiler.fuse import Policy, fuse_norms
-from normfuse.ops import checks
+from normfuse.ops.steps import checks
 
 _REWRITE_ALL = "normfuse.rewrite_all"
 _log = logging.getLogger("normfuse")
@@ -15,29 +16,26 @@ _log = logging.getLogger("normfuse")
 
 def backend(
     graph: GraphModule,
-    example_inputs: Sequence[Any],
+    example_inputs: Sequence[object],
     *,
     mode: str | None = None,
-    options: Mapping[str, Any] | None = None,
+    options: Mapping[str, object] | None = None,
     name: str | None = None,
 ) -> Callable[..., Any]:
-    """A `torch.compile` backend: rewrites norms and their neighbours, then calls Inductor.
+    """This `torch.compile` backend rewrites norms and their neighbours, then calls Inductor.
 
     `mode`, `options` and `name` are Inductor's. One more option, `"normfuse.rewrite_all": True`,
     makes every rewrite that is correct, on any device and whether or not it promises a gain.
     """
-    from torch import _TorchCompileInductorWrapper
-
     options = dict(options or {})
     rewrite_all = options.pop(_REWRITE_ALL, False)
     checks.check_flag(_REWRITE_ALL, rewrite_all)
     for option in options:
         if option.startswith("normfuse"):
             raise ValueError(f"options has {option!r}; allowed: {_REWRITE_ALL!r}, and Inductor's")
-    named = {} if name is None else {"name": name}  # Only newer versions of torch have it.
-    inductor = _TorchCompileInductorWrapper(mode, options, None, **named)
-    norms = fuse_norms(graph, Policy(rewrite_all))
-    compiled: Callable[..., Any] = inductor(graph, example_inputs)
+    inductor = inductor_backend(mode, options, name)
+    norms = fuse_norms(graph, Policy(bool(rewrite_all)))
+    compiled = inductor(graph, example_inputs)
     for norm in norms:
         _log.info("normfuse: %s", norm)
     return compiled

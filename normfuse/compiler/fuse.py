@@ -2,38 +2,44 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from normfuse.compiler import nodes
-from normfuse.compiler.candidates import candidates_for
-from normfuse.compiler.effects import Effects, Mode
-from normfuse.compiler.gain import judge
-from normfuse.compiler.linears import NoMatch
-from normfuse.compiler.norms import FoundNorm, norm_at
-from normfuse.compiler.rewrite import Rewrite
-from normfuse.compiler.sizes import Sizes
+from normfuse.compat.torch_private import is_erased
+from normfuse.compiler.graph import nodes
+from normfuse.compiler.graph.effects import Effects, Mode
+from normfuse.compiler.graph.sizes import Sizes
+from normfuse.compiler.patterns.candidates import candidates_for
+from normfuse.compiler.patterns.gain import Verdict, judge
+from normfuse.compiler.patterns.linears import NoMatch
+from normfuse.compiler.patterns.norms import FoundNorm, norm_at
+from normfuse.compiler.patterns.rewrite import Rewrite
 
 
 class NormReport(NamedTuple):
-    """What became of one norm."""
+    """This is what became of one norm."""
 
     name: str
     kind: str
     op: str | None
-    """The op that it matched."""
+    """This is the op that it matched."""
     route: str | None
     rewritten: bool
     reason: str
-    """Why it matched no op, or no more inclusive one, or was not rewritten."""
+    """It says why it matched no op, or no more inclusive one, or was not rewritten."""
 
 
 class Policy(NamedTuple):
     rewrite_all: bool
     only_report: bool = False
     """Leave the graph as it is, and answer for an H100 where the tensors are not on a GPU."""
+
+
+class _Judged(NamedTuple):
+    rewrite: Rewrite
+    verdict: Verdict
 
 
 def fuse_norms(module: GraphModule, policy: Policy, mode: Mode | None = None) -> list[NormReport]:
@@ -43,7 +49,7 @@ def fuse_norms(module: GraphModule, policy: Policy, mode: Mode | None = None) ->
     effects = Effects(graph, mode or Mode(torch.is_grad_enabled()))
     reports: list[NormReport] = []
     for node in list(graph.nodes):
-        if node._erased:
+        if is_erased(node):
             continue
         if nodes.name(node) == "tag_activation_checkpoint":
             body = module.get_submodule(str(node.all_input_nodes[0].target))
@@ -65,7 +71,7 @@ def _copy(module: GraphModule) -> Graph:
 
 def _fuse(norm: FoundNorm, effects: Effects, sizes: Sizes, policy: Policy) -> Iterator[NormReport]:
     candidates, reasons = candidates_for(norm)
-    judged: list[Any] = []
+    judged: list[_Judged] = []
     for candidate in candidates:
         try:
             rewrite = Rewrite(candidate, effects, sizes)
@@ -73,19 +79,19 @@ def _fuse(norm: FoundNorm, effects: Effects, sizes: Sizes, policy: Policy) -> It
             if not judged and str(reason) not in reasons:
                 reasons.append(str(reason))
             continue
-        judged.append((rewrite, judge(rewrite, policy.only_report)))
+        judged.append(_Judged(rewrite, judge(rewrite, policy.only_report)))
         if policy.rewrite_all:
             break
     if not judged:
         yield NormReport(_label(norm.start), norm.kind, None, None, False, "; ".join(reasons))
         return
 
-    gaining = [pair for pair in judged if not pair[1].objection]
-    rewrite, verdict = max(gaining, key=lambda pair: pair[1].saving, default=judged[0])
+    gaining = [each for each in judged if not each.verdict.objection]
+    rewrite, verdict = max(gaining, key=lambda each: each.verdict.saving, default=judged[0])
     rewritten, op = policy.rewrite_all or bool(gaining), rewrite.candidate.op.__name__
     if op == "flash_norm_attention":
         reasons.clear()  # They tell of the linear layers that it does not need.
-    if not rewritten:
+    if not rewritten and verdict.objection:
         reasons.insert(0, verdict.objection)
     for each in rewrite.candidate.norms:
         yield NormReport(
@@ -96,7 +102,7 @@ def _fuse(norm: FoundNorm, effects: Effects, sizes: Sizes, policy: Policy) -> It
 
 
 def _label(node: Node) -> str:
-    """The path of the module that the node ran in, or else the node's own name."""
+    """Returns the path of the module that the node ran in, or else the node's own name."""
     paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
     if not paths:
         return node.name

@@ -1,18 +1,21 @@
-"""`report`: what the backend would do to a model."""
+"""`report` tells what the backend would do to a model."""
 
+import itertools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from traceback import FrameSummary
+from types import FrameType
 
 import torch
 from torch import nn
 from torch.fx import GraphModule
 
+from normfuse.compat.torch_private import graph_breaks, own_parameters, uncompiled
 from normfuse.compiler.fuse import NormReport, Policy, fuse_norms
-from normfuse.tools.table import aligned
+from normfuse.compiler.text_table import aligned
 
 
 @dataclass(frozen=True)
@@ -22,7 +25,8 @@ class Report:
     norms: tuple[NormReport, ...]
     graph_breaks: tuple[str, ...]
     uncaptured: tuple[str, ...]
-    """The modules that ran outside every graph, where the backend cannot see their norms."""
+    """These are the modules that ran outside every graph, where the backend cannot see their norms.
+    """
 
     def __str__(self) -> str:
         rows = [("Norm", "Kind", "Op", "Route", "Rewritten", "Reason")]
@@ -43,7 +47,7 @@ class Report:
         return f"<Report of {len(self.norms)} norms>"  # A notebook has just printed the table.
 
 
-def report(model: Callable[..., Any], /, *inputs: Any, **keyword_inputs: Any) -> Report:
+def report(model: Callable[..., object], /, *inputs: object, **keyword_inputs: object) -> Report:
     """Print and return what `backend="normfuse"` would do with each of the model's norms.
 
     Runs the model once, unchanged, and then restores its buffers and the random state. For tensors
@@ -52,14 +56,12 @@ def report(model: Callable[..., Any], /, *inputs: Any, **keyword_inputs: Any) ->
     """
     if not callable(model):
         raise TypeError(f"model is a {type(model).__name__}; it must be a module or a function")
-    from torch._dynamo.utils import graph_break_reasons
-
-    model = getattr(model, "_orig_mod", model)
+    model = uncompiled(model)
     owner = getattr(model, "__self__", model)
     root = owner if isinstance(owner, nn.Module) else nn.Module()
     norms: list[NormReport] = []
 
-    def collect(graph: GraphModule, _: Any) -> Callable[..., Any]:
+    def collect(graph: GraphModule, _: object) -> Callable[..., object]:
         norms.extend(fuse_norms(graph, Policy(rewrite_all=False, only_report=True)))
         return graph.forward
 
@@ -67,7 +69,7 @@ def report(model: Callable[..., Any], /, *inputs: Any, **keyword_inputs: Any) ->
     try:
         with _state_restored(root), _modules_run_eagerly(root) as eager:
             torch.compile(model, backend=collect)(*inputs, **keyword_inputs)
-        breaks = dict.fromkeys(map(_describe_break, graph_break_reasons))
+        breaks = dict.fromkeys(itertools.starmap(_describe_break, graph_breaks()))
     finally:
         torch.compiler.reset()
     result = Report(tuple(norms), tuple(breaks), tuple(_outermost(root, "", eager)))
@@ -75,9 +77,9 @@ def report(model: Callable[..., Any], /, *inputs: Any, **keyword_inputs: Any) ->
     return result
 
 
-def _describe_break(found: Any) -> str:
-    reason = str(found.reason).strip().splitlines()[0]
-    places = [f" ({Path(frame.filename).name}:{frame.lineno})" for frame in found.user_stack]
+def _describe_break(explanation: str, stack: Sequence[FrameSummary]) -> str:
+    reason = explanation.strip().splitlines()[0]
+    places = [f" ({Path(frame.filename).name}:{frame.lineno})" for frame in stack]
     return reason + "".join(places[-1:])
 
 
@@ -95,13 +97,13 @@ def _state_restored(root: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def _modules_run_eagerly(root: nn.Module) -> Iterator[set[nn.Module]]:
+def _modules_run_eagerly(root: nn.Module) -> Iterator[set[object]]:
     """Dynamo replaces the code that it captures, so calls of the original code show the rest."""
     forwards = {getattr(type(module).forward, "__code__", None) for module in root.modules()}
     originals = {id(code) for code in forwards}
-    seen: set[nn.Module] = set()
+    seen: set[object] = set()
 
-    def notice(frame: Any, event: str, _: Any) -> None:
+    def notice(frame: FrameType, event: str, _: object) -> None:
         if event == "call" and id(frame.f_code) in originals:
             seen.add(frame.f_locals.get("self"))
 
@@ -113,9 +115,11 @@ def _modules_run_eagerly(root: nn.Module) -> Iterator[set[nn.Module]]:
         sys.setprofile(earlier)
 
 
-def _outermost(module: nn.Module, path: str, eager: set[nn.Module]) -> Iterator[str]:
-    """The largest modules in which every layer that has parameters ran eagerly."""
-    layers = [each for each in module.modules() if each._parameters and not each._modules]
+def _outermost(module: nn.Module, path: str, eager: set[object]) -> Iterator[str]:
+    """Yields the largest modules in which every layer that has parameters ran eagerly."""
+    layers = [
+        each for each in module.modules() if own_parameters(each) and not list(each.children())
+    ]
     if layers and eager.issuperset(layers):
         yield path or type(module).__name__
     else:

@@ -1,1 +1,1 @@
-"""Device code. Nothing here imports torch."""
+"""This is the device code. Nothing here imports torch."""

@@ -1,4 +1,4 @@
-"""The ops as modules. Only `__all__` is public."""
+"""These are the ops as modules. Only `__all__` is public."""
 
 from normfuse.nn.fused import FlashNormAttention, LinearNorm, LinearNormLinear, NormLinear
 from normfuse.nn.norms import LayerNorm, RMSNorm

@@ -1,4 +1,4 @@
-"""Modules for the fused ops. Their children are ordinary layers that hold the parameters.
+"""These are modules for the fused ops. Their children are ordinary layers that hold the parameters.
 
 A child that is wrapped, hooked or given another `forward` is called, and the module runs unfused.
 """
@@ -9,20 +9,20 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from normfuse import reference
-from normfuse.activation import Activation
 from normfuse.nn import unfused
 from normfuse.nn.children import runs_as
 from normfuse.nn.norms import LayerNorm, RMSNorm
 from normfuse.nn.sharing import shared_linear, shared_norm
-from normfuse.ops import checks
 from normfuse.ops.attention import flash_norm_attention, gdpa
-from normfuse.ops.attention_call import check_sequences, checked_activations, checked_scale
-from normfuse.ops.attention_unfused import rows_outside, with_harmless_rows
 from normfuse.ops.linear_norm import linear_norm
 from normfuse.ops.linear_norm_linear import linear_norm_linear
 from normfuse.ops.norm_linear import norm_linear
 from normfuse.ops.norms import default_eps
+from normfuse.ops.steps import checks
+from normfuse.ops.steps.attention_checks import check_sequences, checked_activations, checked_scale
+from normfuse.ops.steps.attention_unfused import rows_outside, with_harmless_rows
+from normfuse.protocol.activation import Activation
+from normfuse.reference.activations import GATED, POINTWISE
 
 Device = torch.device | str | int | None
 Widths = int | Sequence[int]
@@ -30,7 +30,7 @@ Linears = nn.Module | Sequence[nn.Module]
 
 
 class LinearNorm(nn.Module):
-    """`linear_norm`, with the children `linear` and `norm`."""
+    """This is `linear_norm`, with the children `linear` and `norm`."""
 
     def __init__(
         self,
@@ -83,7 +83,7 @@ class LinearNorm(nn.Module):
 
 
 class NormLinear(nn.Module):
-    """`norm_linear`, with the children `norm` and `linear`.
+    """This is `norm_linear`, with the children `norm` and `linear`.
 
     A tuple of `out_features` makes `linear` a list. A gated activation takes a pair.
     """
@@ -138,7 +138,7 @@ class NormLinear(nn.Module):
 
 
 class LinearNormLinear(nn.Module):
-    """`linear_norm_linear`, with the children `linear1`, `norm` and `linear2`.
+    """This is `linear_norm_linear`, with the children `linear1`, `norm` and `linear2`.
 
     A tuple of `out_features` makes `linear2` a list. A gated activation takes a pair.
     """
@@ -212,7 +212,7 @@ class LinearNormLinear(nn.Module):
 
 
 class FlashNormAttention(nn.Module):
-    """`flash_norm_attention`, with the children `layer_norm` and `rms_norm`."""
+    """This is `flash_norm_attention`, with the children `layer_norm` and `rms_norm`."""
 
     def __init__(
         self,
@@ -332,20 +332,20 @@ def _new_norm(
     )
 
 
-def _new_linears(depth: int, widths: Widths, *choices: Any) -> nn.Module:
+def _new_linears(k: int, widths: Widths, *choices: Any) -> nn.Module:
     if isinstance(widths, int):
-        return nn.Linear(depth, widths, *choices)
-    return nn.ModuleList(nn.Linear(depth, width, *choices) for width in widths)
+        return nn.Linear(k, widths, *choices)
+    return nn.ModuleList(nn.Linear(k, width, *choices) for width in widths)
 
 
 def _shared_linears(name: str, given: Any) -> tuple[nn.Module, int]:
-    """And the width of their input."""
+    """Returns the shared layers, and the width of their input."""
     if not isinstance(given, (tuple, list, nn.ModuleList)):
         return (linear := shared_linear(name, given)), linear.in_features
     linears = [shared_linear(f"{name}[{index}]", each) for index, each in enumerate(given)]
-    if len(depths := {linear.in_features for linear in linears}) != 1:
-        raise ValueError(f"{name} has in_features {sorted(depths)}; there must be exactly one")
-    return nn.ModuleList(linears), depths.pop()
+    if len(ks := {linear.in_features for linear in linears}) != 1:
+        raise ValueError(f"{name} has in_features {sorted(ks)}; there must be exactly one")
+    return nn.ModuleList(linears), ks.pop()
 
 
 def _norm_of_width(name: str, given: nn.Module, *widths: int) -> LayerNorm | RMSNorm:
@@ -364,13 +364,11 @@ def _check_width(name: str, norm: LayerNorm | RMSNorm, width: int) -> None:
 def _checked_activation(
     activation: str | Activation | None, linears: nn.Module
 ) -> str | Activation | None:
-    name = checks.activation_name(
-        "activation", activation, (None, *reference.POINTWISE, *reference.GATED)
-    )
+    name = checks.activation_name("activation", activation, (None, *POINTWISE, *GATED))
     widths = [layer.out_features for layer in linears.modules() if isinstance(layer, nn.Linear)]
     if not widths:
         raise ValueError("out_features is empty; it must hold at least one width")
-    if name in reference.GATED and (len(widths) != 2 or widths[0] != widths[1]):
+    if name in GATED and (len(widths) != 2 or widths[0] != widths[1]):
         raise ValueError(f"out_features is {widths}; activation {activation!r} needs an equal pair")
     return activation
 

@@ -1,4 +1,6 @@
-"""Drop-in replacements for torch's norms: the same arguments, attributes and `state_dict`."""
+"""These are drop-in replacements for torch's norms: the same arguments, attributes and
+`state_dict`.
+"""
 
 from typing import Self
 
@@ -9,7 +11,7 @@ from normfuse.ops.norms import layer_norm, rms_norm
 
 
 class RMSNorm(nn.RMSNorm):
-    """`torch.nn.RMSNorm` on normfuse's standalone kernel."""
+    """This is `torch.nn.RMSNorm` on normfuse's standalone kernel."""
 
     @classmethod
     def from_module(cls, norm: nn.Module) -> Self:
@@ -21,7 +23,7 @@ class RMSNorm(nn.RMSNorm):
 
 
 class LayerNorm(nn.LayerNorm):
-    """`torch.nn.LayerNorm` on normfuse's standalone kernel."""
+    """This is `torch.nn.LayerNorm` on normfuse's standalone kernel."""
 
     @classmethod
     def from_module(cls, norm: nn.Module) -> Self:

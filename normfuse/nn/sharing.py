@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from normfuse.nn.children import has_hooks, has_own_forward
+from normfuse.compat.torch_private import has_hooks, own_parameters
+from normfuse.nn.children import has_own_forward
 
 Layer = TypeVar("Layer", bound=nn.Module)
 
@@ -20,7 +21,7 @@ def shared_linear(name: str, linear: nn.Module) -> nn.Linear:
 
 
 def shared_norm(name: str, norm: nn.Module, *allowed: type[Layer]) -> Layer:
-    """As the first of the `allowed` classes that computes the same."""
+    """Returns it as the first of the `allowed` classes that computes the same."""
     _check_is_bare(name, norm)
     weight, eps = getattr(norm, "weight", None), _eps_of(norm)
     shape = getattr(norm, "normalized_shape", getattr(weight, "shape", None))
@@ -38,7 +39,8 @@ def _check_is_bare(name: str, module: nn.Module) -> None:
         raise TypeError(f"{name} is a {type(module).__name__}; it must be a torch.nn.Module")
     if has_own_forward(module) or type(module).__call__ is not nn.Module.__call__:
         raise ValueError(f"{name} has had its forward or its call replaced, which would be lost")
-    if has_hooks(module) or module._modules or module._parameters.keys() - {"weight", "bias"}:
+    other_parameters = own_parameters(module).keys() - {"weight", "bias"}
+    if has_hooks(module) or list(module.children()) or other_parameters:
         raise ValueError(
             f"{name} has hooks, parametrizations or other parts, which would be lost; it may have"
             " only a weight and a bias"
@@ -50,7 +52,7 @@ def _eps_of(norm: nn.Module) -> Any:
 
 
 def _computes(norm: nn.Module, centres: bool, shape: tuple[int, ...], eps: Any) -> bool:
-    """By trial, on rows that are small enough for `eps` to show."""
+    """Finds out by trial, on rows that are small enough for `eps` to show."""
     generator = torch.Generator().manual_seed(0)
 
     def random(*leading: int) -> torch.Tensor:
@@ -68,6 +70,6 @@ def _computes(norm: nn.Module, centres: bool, shape: tuple[int, ...], eps: Any) 
 
 
 def _with_parameters(layer: Layer, source: nn.Module) -> Layer:
-    for name in layer._parameters:
-        layer.register_parameter(name, source._parameters.get(name))
+    for name in own_parameters(layer):
+        layer.register_parameter(name, own_parameters(source).get(name))
     return layer.train(source.training)

@@ -1,14 +1,14 @@
-"""What the fused modules compute, as calls of their children, for when those must really run."""
+"""These compute what the fused modules do, by calling children that must really run."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
-from normfuse import reference
-from normfuse.activation import Activation
-from normfuse.ops import checks
-from normfuse.ops.projection import pack_outputs
+from normfuse.ops.steps import checks
+from normfuse.ops.steps.projection import pack_outputs
+from normfuse.protocol.activation import Activation
+from normfuse.reference import activations, norms
 
 
 def each_linear(linears: nn.Module) -> list[nn.Module]:
@@ -18,7 +18,7 @@ def each_linear(linears: nn.Module) -> list[nn.Module]:
 def add(x: Tensor, name: str, total: Tensor, term: Tensor | None) -> Tensor:
     """Adds a residual, which must be what the fused op would take beside the input `x`."""
     checks.Inputs(x).optional(name, term, total.shape)
-    return reference.add(total, term)
+    return norms.add(total, term)
 
 
 def normalize(norm: nn.Module, z: Tensor) -> Tensor:
@@ -43,7 +43,7 @@ def project(
     return_prenorm: bool,
     return_normed: bool,
 ) -> Tensor | tuple[Tensor | Sequence[Tensor], ...]:
-    """`activation(linear(norm(z)))`, returned as `norm_linear` returns it."""
+    """Returns `activation(linear(norm(z)))`, returned as `norm_linear` returns it."""
     checks.check_flag("return_prenorm", return_prenorm)
     checks.check_flag("return_normed", return_normed)
     normed = normalize(norm, z)
@@ -52,8 +52,8 @@ def project(
     products = [linear(rounded) for linear in each_linear(linears)]
     name = activation if isinstance(activation, str) else "identity"
     if isinstance(activation, Activation):
-        ys = [reference.own_pointwise(activation).forward(product) for product in products]
+        ys = [activations.own_pointwise(activation).forward(product) for product in products]
     else:
-        ys = reference.activate(name, products)
+        ys = activations.activate(name, products)
     extras = z if return_prenorm else None, normed if return_normed else None
     return pack_outputs(products if is_list else products[0], name, ys, *extras)  # type: ignore[no-any-return]

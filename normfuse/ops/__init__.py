@@ -1,1 +1,1 @@
-"""The torch ops: checks, registration, autograd and launch."""
+"""Each public op has one file here, which reads: arguments, checks, forward, backward."""

@@ -1,25 +1,65 @@
-"""`gdpa` and `flash_norm_attention`: one registered op, with or without its norms."""
+"""`gdpa` and `flash_norm_attention` are one registered op, without or with its norms."""
 
 from collections.abc import Sequence
-from typing import Any
+from types import SimpleNamespace
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from normfuse.activation import Activation
-from normfuse.config import AttentionConfig
-from normfuse.heuristics import Explanation
-from normfuse.ops import attention_unfused, checks, registration, routes
-from normfuse.ops.attention_call import (
-    Call,
-    check_call,
-    check_offsets_on_host,
-    plan,
+from normfuse.kernels.sm90.attention.spec import HEAD_SIZES, MAX_NORMED_WIDTH
+from normfuse.kernels.sm90.attention.tensors import PerParameter
+from normfuse.launch.attention import empty_row_values, launch_attention, launch_attention_backward
+from normfuse.launch.attention_inputs import AttentionInputs
+from normfuse.launch.devices import name_of, reason_for_torch
+from normfuse.launch.layout import DTYPE_NAMES
+from normfuse.ops.dispatch.autograd import (
+    Gradients,
+    Tape,
+    check_prepared_for_backward,
+    is_trained,
+    register_backward,
 )
-from normfuse.ops.attention_launch import attend, attend_backward, row_values
-from normfuse.ops.sharding import shardable
+from normfuse.ops.dispatch.explaining import register_explainer
+from normfuse.ops.dispatch.registration import RegisteredOp, needs_grad
+from normfuse.ops.dispatch.sharding import shardable
+from normfuse.ops.steps import attention_unfused, checks, routing
+from normfuse.ops.steps.attention_checks import (
+    NormOptions,
+    SequenceOptions,
+    check_attention,
+    check_offsets_on_host,
+)
+from normfuse.planning import routes
+from normfuse.planning.heuristics import Explanation
+from normfuse.planning.problem import AttentionProblem
+from normfuse.protocol.activation import Activation
+from normfuse.protocol.config import AttentionConfig
 
-_DIFFERENTIABLE = 6
-_TENSORS = 8
+
+class Arguments(NamedTuple):
+    inputs: AttentionInputs
+    cta_heads: int | None
+    training: bool
+
+
+class Outputs(NamedTuple):
+    out: Tensor
+    stats: Tensor
+    """These are the LayerNorm's, which only the fused backward reads."""
+
+
+class BackwardArguments(NamedTuple):
+    grad: Tensor
+    stats: Tensor
+    inputs: AttentionInputs
+    cta_heads: int | None
+    wanted: list[bool]
+    """It says which of the norms' three parameters get a gradient."""
+
+    @property
+    def wanted_parameters(self) -> PerParameter[bool]:
+        return PerParameter(*self.wanted)
 
 
 @shardable()
@@ -36,7 +76,7 @@ def gdpa(
     scale: float | None = None,
     config: AttentionConfig | None = None,
 ) -> Tensor:
-    """Generalised dot-product attention: for each head, `activation(scale * q @ k.T) @ v`.
+    """Computes generalised dot-product attention: for each head, `activation(scale * q @ k.T) @ v`.
 
     Args:
         q: `[B, L, H, D]`, or `[total, H, D]` with `cu_seqlens_q`.
@@ -49,10 +89,8 @@ def gdpa(
         scale: by default 1, or `D ** -0.5` for softmax.
         config: pins the kernel's configuration, and with it the fused route.
     """
-    tensors = q, k, v, None, None, None, cu_seqlens_q, cu_seqlens_k
-    return _run(
-        *check_call(tensors, (max_seqlen_q, max_seqlen_k), activation, scale, None, config), config
-    )
+    sequences = SequenceOptions(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    return _run(*check_attention(q, k, v, sequences, activation, scale, None), config)
 
 
 @shardable()
@@ -73,7 +111,7 @@ def flash_norm_attention(
     eps: float = 1e-5,
     config: AttentionConfig | None = None,
 ) -> Tensor:
-    """`gdpa` between two norms and two residuals, in one kernel::
+    """Computes `gdpa` between two norms and two residuals, in one kernel::
 
         u = layer_norm(q) * ln_weight + ln_bias
         out = rms_norm(gdpa(u, k, v) + u) * rms_weight + q
@@ -81,110 +119,139 @@ def flash_norm_attention(
     Both norms run across all the heads, so their parameters are `[H * D]`, in `q`'s dtype or fp32.
     The other arguments are as in `gdpa`.
     """
-    checks.check_eps(eps)
-    tensors = q, k, v, ln_weight, ln_bias, rms_weight, cu_seqlens_q, cu_seqlens_k
-    return _run(
-        *check_call(tensors, (max_seqlen_q, max_seqlen_k), activation, scale, eps, config), config
+    sequences = SequenceOptions(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    norms = NormOptions(ln_weight, ln_bias, rms_weight, eps)
+    return _run(*check_attention(q, k, v, sequences, activation, scale, norms), config)
+
+
+def _run(checked: checks.Inputs, inputs: AttentionInputs, config: AttentionConfig | None) -> Tensor:
+    cta_heads = _cta_heads(config)
+    if checked.autocast:
+        # The LayerNorm must see an fp32 `q` before it is rounded.
+        q = checked.cast(inputs.q) if inputs.eps is None else inputs.q
+        inputs = inputs._replace(q=q, k=checked.cast(inputs.k), v=checked.cast(inputs.v))
+    return _op(Arguments(inputs, cta_heads, training=needs_grad(inputs))).out
+
+
+def _explain(given: SimpleNamespace) -> Explanation[AttentionConfig]:
+    sequences = SequenceOptions(*(getattr(given, name) for name in SequenceOptions._fields))
+    norms = None
+    if hasattr(given, "eps"):
+        norms = NormOptions(*(getattr(given, name) for name in NormOptions._fields))
+    checked, inputs = check_attention(
+        given.q, given.k, given.v, sequences, given.activation, given.scale, norms
     )
+    cta_heads = _cta_heads(given.config)
+    check_offsets_on_host(inputs)
+    return _plan(inputs, checked.dtype, cta_heads)
 
 
-def _run(inputs: checks.Inputs, call: Call, config: AttentionConfig | None) -> Tensor:
-    # The LayerNorm must see an fp32 `q` before it is rounded.
-    q = inputs.cast(call.q) if call.eps is None else call.q
-    arguments = q, inputs.cast(call.k), inputs.cast(call.v), *call[3:], config and config.cta_heads
-    training = registration.needs_grad(call.tensors)
-    tensors = *call.tensors, call.q_offsets, call.k_offsets
-    direct = not training and registration.can_skip_dispatcher(tensors) and not q.is_meta
-    out: Tensor = (_forward if direct else _op)(*arguments, training)[0]
-    return out
+def _cta_heads(config: AttentionConfig | None) -> int | None:
+    if config is None:
+        return None
+    if not isinstance(config, AttentionConfig):
+        raise TypeError(
+            f"config is a {type(config).__name__}; it must be an AttentionConfig or None"
+        )
+    return config.cta_heads
 
 
-def _explain(given: Any) -> Explanation[AttentionConfig]:
-    has_norms = hasattr(given, "eps")
-    if has_norms:
-        checks.check_eps(given.eps)
-    parameters = (given.ln_weight, given.ln_bias, given.rms_weight) if has_norms else (None,) * 3
-    tensors = given.q, given.k, given.v, *parameters, given.cu_seqlens_q, given.cu_seqlens_k
-    options = given.activation, given.scale, given.eps if has_norms else None, given.config
-    inputs, call = check_call(tensors, (given.max_seqlen_q, given.max_seqlen_k), *options)
-    check_offsets_on_host(call)
-    return plan(call, inputs.dtype, given.config)
+def _plan(
+    inputs: AttentionInputs, dtype: torch.dtype, cta_heads: int | None
+) -> Explanation[AttentionConfig]:
+    if unfused := _unfused_plan(inputs, dtype):
+        if cta_heads is not None:
+            raise routing.cannot_pin(unfused.reason)
+        return unfused
+    heads, head_size = inputs.q.shape[-2:]
+    problem = AttentionProblem(DTYPE_NAMES[dtype], heads, head_size, norms=inputs.eps is not None)
+    config = None if cta_heads is None else AttentionConfig(cta_heads)
+    return routes.plan_attention(name_of(inputs.q.get_device()), problem, config)
 
 
-def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
-    call, (cta_heads, training) = Call(*arguments[:-2]), arguments[-2:]
-    check_offsets_on_host(call)
-    chosen = _plan_for(call, cta_heads)
-    routes.announce(call.q.device, chosen)
-    stats = _empty_statistics(call, training)
-    if chosen.config:
-        return attend(call, chosen.config, stats if len(stats) else None), stats
-    unfused = attention_unfused.split if chosen.route == "split" else attention_unfused.in_torch
-    return unfused(call), stats.zero_()
+def _unfused_plan(
+    inputs: AttentionInputs, dtype: torch.dtype
+) -> Explanation[AttentionConfig] | None:
+    q, has_norms = inputs.q, inputs.eps is not None
+    heads, head_size = q.shape[-2:]
+    norm_width = heads * head_size if has_norms else 0
+    if reason := reason_for_torch(q.device, dtype, norm_width):
+        return Explanation("torch", reason)
+    if head_size not in HEAD_SIZES:
+        reason = f"the head size is {head_size}, and the kernels take {HEAD_SIZES}"
+        return Explanation("torch", reason)
+    if norm_width > MAX_NORMED_WIDTH:
+        return Explanation("split", f"a cluster holds {MAX_NORMED_WIDTH} columns of heads at most")
+    if has_norms and q.dtype != dtype:
+        return Explanation("split", f"q is {q.dtype}, and the norm's kernel rounds it to {dtype}")
+    return None
 
 
-def _plan_for(call: Call, cta_heads: int | None) -> Explanation[AttentionConfig]:
-    return plan(call, call.k.dtype, None if cta_heads is None else AttentionConfig(cta_heads))
+def _forward(arguments: Arguments) -> Outputs:
+    inputs = arguments.inputs
+    check_offsets_on_host(inputs)
+    plan = _plan(inputs, inputs.k.dtype, arguments.cta_heads)
+    routing.announce(inputs.q.device, plan)
+    stats = _empty_statistics(arguments)
+    if plan.config:
+        return Outputs(
+            launch_attention(inputs, plan.config, stats if stats.shape[0] else None), stats
+        )
+    unfused = attention_unfused.split if plan.route == "split" else attention_unfused.in_torch
+    return Outputs(unfused(inputs), stats.zero_())
 
 
-def _empty_statistics(call: Call, training: bool) -> Tensor:
-    """The LayerNorm's, which only the fused backward reads."""
-    return row_values(call.q, 2 if training and call.eps is not None else 0)
+def _fake(arguments: Arguments) -> Outputs:
+    inputs = arguments.inputs
+    return Outputs(inputs.k.new_empty(inputs.q.shape), _empty_statistics(arguments))
 
 
-def _fake(*arguments: Any) -> tuple[Tensor, Tensor]:
-    call = Call(*arguments[:-2])
-    return call.k.new_empty(call.q.shape), _empty_statistics(call, arguments[-1])
+def _empty_statistics(arguments: Arguments) -> Tensor:
+    is_saved = arguments.training and arguments.inputs.eps is not None
+    return empty_row_values(arguments.inputs.q, 2 if is_saved else 0)
 
 
-def _gradients(grad: Tensor, stats: Tensor, *arguments: Any) -> list[Tensor]:
-    """Of `q`, `k`, `v`, and of the norm parameters that are wanted."""
-    call, (cta_heads, wanted) = Call(*arguments[:-2]), arguments[-2:]
-    chosen = _plan_for(call, cta_heads)
-    if chosen.config:
-        return attend_backward(call, chosen.config, grad, stats if len(stats) else None, wanted)
-    if chosen.route == "split":
-        return attention_unfused.split_backward(call, grad, wanted)
-    return attention_unfused.in_torch_backward(call, grad, wanted)
+def _gradients(arguments: BackwardArguments) -> list[Tensor]:
+    """Returns them in the order of `AttentionInputs.differentiated`."""
+    inputs, grad, wanted = arguments.inputs, arguments.grad, arguments.wanted_parameters
+    plan = _plan(inputs, inputs.k.dtype, arguments.cta_heads)
+    if plan.config:
+        stats = arguments.stats if arguments.stats.shape[0] else None
+        found = launch_attention_backward(inputs, plan.config, grad, stats, wanted)
+    elif plan.route == "split":
+        found = attention_unfused.split_backward(inputs, grad, wanted)
+    else:
+        found = attention_unfused.in_torch_backward(inputs, grad, wanted)
+    return [found[name] for name in inputs.differentiated(wanted)]
 
 
-def _fake_gradients(grad: Tensor, stats: Tensor, *arguments: Any) -> list[Tensor]:
-    call = Call(*arguments[:-2])
-    return [t.new_empty(t.shape) for t in (*call[:3], *call.parameters(arguments[-1]))]
+def _fake_gradients(arguments: BackwardArguments) -> list[Tensor]:
+    tensors = arguments.inputs.differentiated(arguments.wanted_parameters)
+    return [tensor.new_empty(tensor.shape) for tensor in tensors.values()]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    registration.check_prepared_for_backward("training", inputs[-1])
-    ctx.mark_non_differentiable(output[1])
-    ctx.save_for_backward(output[1], *inputs[:_TENSORS])
-    ctx.options = inputs[_TENSORS:-1]
+class _Saved(NamedTuple):
+    arguments: Arguments
+    stats: Tensor
+    wanted: PerParameter[bool]
 
 
-def _backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-    needed = ctx.needs_input_grad
-    grads: list[Tensor | None] = [None] * len(needed)
-    if grad is not None:
-        wanted = list(needed[3:_DIFFERENTIABLE])
-        found = _backward_op(grad, *ctx.saved_tensors, *ctx.options, wanted)
-        computed = (index for index in range(_DIFFERENTIABLE) if index < 3 or needed[index])
-        for index, gradient in zip(computed, found, strict=True):
-            grads[index] = gradient if needed[index] else None
-    return tuple(grads)
+def _save(arguments: Arguments, outputs: Outputs) -> Tape[_Saved]:
+    check_prepared_for_backward("training", arguments.training)
+    wanted = PerParameter(*map(is_trained, arguments.inputs.parameters))
+    return Tape(_Saved(arguments, outputs.stats, wanted), frozen=[outputs.stats])
 
 
-_CALL_SCHEMA = (
-    "Tensor q, Tensor k, Tensor v, Tensor? ln_weight, Tensor? ln_bias, Tensor? rms_weight,"
-    " Tensor? q_offsets, Tensor? k_offsets, str activations, float scale, float? eps,"
-    " int? cta_heads"
-)
-_op = registration.register(
-    f"attention({_CALL_SCHEMA}, bool training) -> (Tensor, Tensor)", _forward, _fake
-)
-_backward_op = registration.register(
-    f"attention_backward(Tensor grad, Tensor stats, {_CALL_SCHEMA}, bool[] wanted) -> Tensor[]",
-    _gradients,
-    _fake_gradients,
-)
-registration.register_autograd(_op, _save, _backward)
-routes.register_explainer(gdpa, _explain)
-routes.register_explainer(flash_norm_attention, _explain)
+def _backward(saved: _Saved, grads: Outputs) -> Gradients:
+    inputs, cta_heads, _ = saved.arguments
+    found = _backward_op(
+        BackwardArguments(grads.out, saved.stats, inputs, cta_heads, list(saved.wanted))
+    )
+    return dict(zip(inputs.differentiated(saved.wanted), found, strict=True))
+
+
+_op = RegisteredOp("attention", Arguments, _forward, _fake)
+_backward_op = RegisteredOp("attention_backward", BackwardArguments, _gradients, _fake_gradients)
+register_backward(_op, _save, _backward)
+register_explainer(gdpa, _explain)
+register_explainer(flash_norm_attention, _explain)

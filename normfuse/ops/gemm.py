@@ -1,19 +1,33 @@
-"""`gemm`: a linear layer with the user's own fusion."""
+"""`gemm` is a linear layer with the user's own fusion."""
 
 from collections.abc import Sequence
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from normfuse import registry
-from normfuse.config import GemmConfig
-from normfuse.heuristics import Explanation
-from normfuse.kernels.declarations import OUTPUTS
-from normfuse.kernels.fusion import Fusion
-from normfuse.ops import checks, gemm_launch, registration, routes
-from normfuse.ops.gemm_call import Call, Segment, by_rows, check_call, declarations
-from normfuse.ops.layout import as_rows
+from normfuse.extend import registry
+from normfuse.launch.gemm import column_sum_workspace, launch_gemm
+from normfuse.launch.layout import as_rows
+from normfuse.ops.dispatch.autograd import Gradients, Tape, is_trained, register_backward
+from normfuse.ops.dispatch.explaining import register_explainer
+from normfuse.ops.dispatch.records import tensors_in
+from normfuse.ops.dispatch.registration import RegisteredOp, needs_grad, without_autocast
+from normfuse.ops.steps import routing
+from normfuse.ops.steps.gemm_arguments import (
+    GemmArguments,
+    GivenOperand,
+    GivenSegment,
+    check_gemm,
+    declarations,
+)
+from normfuse.ops.steps.projection import Weights
+from normfuse.ops.steps.schema_types import unpack_config
+from normfuse.planning.heuristics import Explanation
+from normfuse.protocol.config import GemmConfig
+from normfuse.protocol.fusion import Fusion
+from normfuse.protocol.kinds import ColumnSumsKind, Extents, OutputKind
 
 
 def gemm(
@@ -22,9 +36,9 @@ def gemm(
     *,
     fusion: Fusion,
     config: GemmConfig | None = None,
-    **arguments: Any,
+    **arguments: object,
 ) -> Any:
-    """`x @ weight.T`, finished in registers by `fusion`.
+    """Computes `x @ weight.T`, finished in registers by `fusion`.
 
     Args:
         x: `[..., K]`.
@@ -39,33 +53,26 @@ def gemm(
         The output, or a tuple of the outputs in the order in which they are declared. With a tuple
         of weights that is not a pair, each output is a tuple too.
     """
-    checks.check_config(config)
-    call = check_call(x, weight, fusion, arguments)
-    tensors = call.x, *call.weights, *call.tensors
-    training = registration.needs_grad(tensors)
-    if training:
+    checked = check_gemm(x, weight, fusion, arguments, config)
+    if needs_grad(checked):
         _require_reference(fusion, "an input needs a gradient")
-    direct = not training and registration.can_skip_dispatcher(tensors) and not x.is_meta
-    outputs = (_forward if direct else _op)(*call, registration.pack_config(config))
-    return _arranged(call, weight, outputs)
+    return _arranged(checked, weight, _op(checked))
 
 
-def gemm_by_reference(
-    x: Tensor, weight: Tensor | Sequence[Tensor], *, fusion: Fusion, **arguments: Any
-) -> Any:
-    """The same in plain, differentiable PyTorch."""
-    call = check_call(x, weight, fusion, arguments)
+def gemm_by_reference(x: Tensor, weight: Weights, *, fusion: Fusion, **arguments: object) -> object:
+    """Computes the same in plain, differentiable PyTorch."""
+    checked = check_gemm(x, weight, fusion, arguments, None)
     _require_reference(fusion, "there is nothing else to compare with")
-    return _arranged(call, weight, _in_torch(call, fusion))
+    return _arranged(checked, weight, _in_torch(checked, fusion))
 
 
-def _arranged(call: Call, weight: Any, outputs: Sequence[Tensor]) -> Any:
-    if isinstance(weight, (tuple, list)) and not declarations(call.key)[0]:
+def _arranged(arguments: GemmArguments, weight: Weights, outputs: Sequence[Tensor]) -> object:
+    results: Sequence[object] = outputs
+    if isinstance(weight, (tuple, list)) and not declarations(arguments.fusion).paired:
         count = len(outputs) // len(weight)
-        results: Sequence[Any] = [tuple(outputs[first::count]) for first in range(count)]
-    else:
-        results = outputs
-    return results[0] if len(results) == 1 else tuple(results)
+        results = [tuple(outputs[first::count]) for first in range(count)]
+    first, *others = results
+    return (first, *others) if others else first
 
 
 def _require_reference(fusion: Fusion, reason: str) -> None:
@@ -73,131 +80,137 @@ def _require_reference(fusion: Fusion, reason: str) -> None:
         raise RuntimeError(f"{type(fusion).__name__}.reference must be defined, as {reason}")
 
 
-def _plan(call: Call, config: GemmConfig | None) -> Explanation[GemmConfig]:
-    return routes.plan(call.x.device, call.x.dtype, call.problem(), config)
+def _explain(given: SimpleNamespace) -> Explanation[GemmConfig]:
+    return _plan(check_gemm(given.x, given.weight, given.fusion, given.arguments, given.config))
 
 
-def _explain(given: Any) -> Explanation[GemmConfig]:
-    checks.check_config(given.config)
-    return _plan(check_call(given.x, given.weight, given.fusion, given.arguments), given.config)
+def _plan(arguments: GemmArguments) -> Explanation[GemmConfig]:
+    x, config = arguments.x, unpack_config(arguments.config)
+    return routing.plan_gemm(x.device, x.dtype, arguments.problem(), config)
 
 
-def _kinds(call: Call) -> list[str]:
-    return [kind for _, kind, _, _ in declarations(call.key)[2]]
-
-
-def _fake(*flat: Any) -> list[Tensor]:
-    call = Call(*flat[:-1])
+def _fake(arguments: GemmArguments) -> list[Tensor]:
     return [
-        call.x.new_empty(call.output_shape(kind, segment.width), dtype=dtype)
-        for segment in call.segments()
-        for kind, dtype in zip(_kinds(call), segment.values, strict=True)
-        if kind in OUTPUTS and dtype is not None
+        arguments.x.new_empty(kind.shape(segment.extents), dtype=dtype)
+        for segment in arguments.segments()
+        for _, kind, dtype in segment.outputs()
+        if dtype is not None
     ]
 
 
-def _forward(*flat: Any) -> list[Tensor]:
-    call, outputs = Call(*flat[:-1]), _fake(*flat)
-    fusion, plan = call.fusion, _plan(call, registration.unpack_config(flat[-1]))
+def _forward(arguments: GemmArguments) -> list[Tensor]:
+    fusion, plan, outputs = registry.fusion_of(arguments.fusion), _plan(arguments), _fake(arguments)
     if plan.config:
-        _in_kernel(call, plan.config, outputs)
+        _in_kernel(arguments, fusion, plan.config, outputs)
         return outputs
     _require_reference(fusion, plan.reason)
-    routes.announce(call.x.device, plan)
-    return [out.copy_(found) for out, found in zip(outputs, _in_torch(call, fusion), strict=True)]
+    routing.announce(arguments.x.device, plan)
+    results = zip(outputs, _in_torch(arguments, fusion), strict=True)
+    return [output.copy_(result) for output, result in results]
 
 
-def _in_kernel(call: Call, config: GemmConfig, outputs: Sequence[Tensor]) -> None:
+def _in_kernel(
+    arguments: GemmArguments, fusion: Fusion, config: GemmConfig, outputs: Sequence[Tensor]
+) -> None:
     remaining, sums = iter(outputs), []
 
-    def operand(kind: str, value: Any) -> Any:
-        if value is None or kind not in OUTPUTS:
-            return by_rows(kind, value)
+    def for_kernel(operand: GivenOperand) -> object:
+        if operand.value is None or not issubclass(operand.kind, OutputKind):
+            return operand.by_rows()
         output = next(remaining)
-        if kind != "ColumnSums":
-            return as_rows(output) if kind == "OutputTile" else output.view(-1)
-        slots = gemm_launch.column_sum_slots(config, len(output), output.device)
-        sums.append((output, output.new_zeros(slots, len(output))))
-        return sums[-1][1]
+        if operand.kind is not ColumnSumsKind:
+            return operand.kind.by_rows(output)
+        workspace = column_sum_workspace(config, len(output), output)
+        sums.append((output, workspace))
+        return workspace
 
-    kinds = _kinds(call)
-    arguments = [list(map(operand, kinds, segment.values)) for segment in call.segments()]
-    gemm_launch.gemm(
-        call.fusion, config, [as_rows(call.x)], call.weights, arguments, registry.full_key(call.key)
-    )
+    values = [list(map(for_kernel, segment.operands)) for segment in arguments.segments()]
+    key = registry.full_key(arguments.fusion)
+    launch_gemm(fusion, config, [as_rows(arguments.x)], arguments.weights, values, key)
     for output, workspace in sums:
         torch.sum(workspace, 0, out=output)
 
 
-def _in_torch(call: Call, fusion: Fusion) -> list[Tensor]:
-    with registration.without_autocast(call.x.device):
-        return [out for segment in call.segments() for out in _referenced(call, fusion, segment)]
+def _in_torch(arguments: GemmArguments, fusion: Fusion) -> list[Tensor]:
+    x, outputs = as_rows(arguments.x), []
+    with without_autocast(x.device):
+        for segment in arguments.segments():
+            outputs += _referenced(x, fusion, segment)
+    return outputs
 
 
-def _referenced(call: Call, fusion: Fusion, segment: Segment) -> list[Tensor]:
-    x, method = as_rows(call.x), f"{type(fusion).__name__}.reference"
-    paired, _, declared = declarations(call.key)
-    inputs = [by_rows(kind, v) for kind, v in zip(_kinds(call), segment.values, strict=True)]
-    weight = tuple(segment.weights) if paired else segment.weights[0]
+def _referenced(x: Tensor, fusion: Fusion, segment: GivenSegment) -> list[Tensor]:
+    method = f"{type(fusion).__name__}.reference"
+    first, *second = segment.weights
+    inputs = fusion.Arguments(*[operand.by_rows() for operand in segment.operands])
     try:
-        found = fusion.reference(x, weight, fusion.Arguments(*inputs))
+        found = fusion.reference(x, (first, *second) if second else first, inputs)
     except Exception as error:  # Keeps its type, since callers catch running out of memory.
         error.add_note(
             f"Raised in {method}, which runs without autocast, on inputs that may each be fp32"
         )
         raise
-    results = found if isinstance(found, (tuple, list)) else (found,)
-    pairs = zip(declared, segment.values, strict=True)
-    wanted = [(name, kind, dtype) for (name, kind, _, _), dtype in pairs if kind in OUTPUTS]
-    if len(results) != len(wanted):
-        names = ", ".join([name for name, _, _ in wanted])
+    results, declared = (
+        found if isinstance(found, (tuple, list)) else (found,),
+        list(segment.outputs()),
+    )
+    if len(results) != len(declared):
+        names = ", ".join([name for name, _, _ in declared])
         raise RuntimeError(f"{method} returned {len(results)} values; it must return {names}")
 
-    shapes = {"OutputTile": [x.shape[0], segment.width], "OutputRows": [x.shape[0]]}
+    merged = Extents((x.shape[0],), segment.extents.k, segment.extents.width)
     outputs = []
-    for (name, kind, dtype), result in zip(wanted, results, strict=True):
-        if dtype is not None:
-            shape = shapes.get(kind, [segment.width])
-            if not isinstance(result, Tensor) or list(result.shape) != shape:
-                got = list(result.shape) if isinstance(result, Tensor) else result
-                raise RuntimeError(
-                    f"{method} returned {got} for {name}; it must have shape {shape}"
-                )
-            outputs.append(result.to(dtype).reshape(call.output_shape(kind, segment.width)))
+    for (name, kind, dtype), result in zip(declared, results, strict=True):
+        if dtype is None:
+            continue
+        shape = list(kind.shape(merged))
+        if not isinstance(result, Tensor) or list(result.shape) != shape:
+            got = list(result.shape) if isinstance(result, Tensor) else result
+            raise RuntimeError(f"{method} returned {got} for {name}; it must have shape {shape}")
+        outputs.append(result.to(dtype).reshape(kind.shape(segment.extents)))
     return outputs
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
-    call = Call(*inputs[:-1])
-    ctx.save_for_backward(call.x, *call.weights, *call.tensors)
-    ctx.needed = [tensor.requires_grad for tensor in (call.x, *call.weights, *call.tensors)]
-    ctx.rest, ctx.first_argument = call[3:], 1 + len(call.weights)
+class _Saved(NamedTuple):
+    arguments: GemmArguments
+    trains_x: bool
+    trains_weights: list[bool]
+    trains_tensors: list[bool]
 
 
-def _backward(ctx: Any, grads: Sequence[Tensor | None]) -> tuple[Any, ...]:
+def _save(arguments: GemmArguments, outputs: list[Tensor]) -> Tape[_Saved]:
+    trains_weights = list(map(is_trained, arguments.weights))
+    trains_tensors = list(map(is_trained, arguments.tensors))
+    return Tape(_Saved(arguments, is_trained(arguments.x), trains_weights, trains_tensors))
+
+
+def _backward(saved: _Saved, grads: Sequence[Tensor | None]) -> Gradients:
     """Differentiates the fusion's reference, which it must run again for that."""
-    saved, split = zip(ctx.saved_tensors, ctx.needed, strict=True), ctx.first_argument
+
+    def leaf(tensor: Tensor, needs_gradient: bool) -> Tensor:
+        return tensor.detach().requires_grad_(needs_gradient)
+
     with torch.enable_grad():
-        leaves = [tensor.detach().requires_grad_(needed) for tensor, needed in saved]
-        call = Call(leaves[0], leaves[1:split], leaves[split:], *ctx.rest)
-        pairs = zip(_in_torch(call, call.fusion), grads, strict=True)
+        leaves = saved.arguments._replace(
+            x=leaf(saved.arguments.x, saved.trains_x),
+            weights=list(map(leaf, saved.arguments.weights, saved.trains_weights)),
+            tensors=list(map(leaf, saved.arguments.tensors, saved.trains_tensors)),
+        )
+        pairs = zip(_in_torch(leaves, registry.fusion_of(leaves.fusion)), grads, strict=True)
         used = [(out, grad) for out, grad in pairs if grad is not None and out.requires_grad]
-    found: list[Tensor | None] = [None] * len(leaves)
-    if used:
-        outputs, incoming = zip(*used, strict=True)
-        wanted = [leaf for leaf in leaves if leaf.requires_grad]
-        computed = iter(torch.autograd.grad(outputs, wanted, incoming, allow_unused=True))
-        found = [next(computed) if needed else None for needed in ctx.needed]
-    # Autograd takes an empty list for one of tensors.
-    scalars: list[Any] = [None if values else [] for values in (call.floats, call.integers)]
-    return found[0], found[1:split], found[split:], *scalars, None, None, None
+    if not used:
+        return {}
+    outputs, incoming = zip(*used, strict=True)
+    trained = list(filter(is_trained, tensors_in(leaves)))
+    found = torch.autograd.grad(outputs, trained, incoming, allow_unused=True)
+    gradient_of = dict(zip(trained, found, strict=True)).get
+    return {
+        "x": gradient_of(leaves.x),
+        "weights": list(map(gradient_of, leaves.weights)),
+        "tensors": list(map(gradient_of, leaves.tensors)),
+    }
 
 
-_op = registration.register(
-    "gemm(Tensor x, Tensor[] weights, Tensor[] tensors, float[] floats, SymInt[] integers,"
-    " str fusion, int[] slots, int[]? config) -> Tensor[]",
-    _forward,
-    _fake,
-)
-registration.register_autograd(_op, _save, _backward)
-routes.register_explainer(gemm, _explain)
+_op = RegisteredOp("gemm", GemmArguments, _forward, _fake)
+register_backward(_op, _save, _backward)
+register_explainer(gemm, _explain)

@@ -1,20 +1,49 @@
-"""`linear_norm`: a linear layer and the norm after it."""
+"""`linear_norm` is a linear layer and the norm after it."""
 
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from normfuse.config import GemmConfig
-from normfuse.heuristics import Explanation
-from normfuse.ops import checks, registration, routes
-from normfuse.ops.layout import as_rows, optional_rows, with_shape
-from normfuse.ops.norm_backward import Incoming, Request, Saved, dtype_if, norm_backward
-from normfuse.ops.normalize import Wanted, prenorm_dtype
-from normfuse.ops.producer import Producer, ProducerBackward, produce_normalized
-from normfuse.ops.replay import replayable
-from normfuse.ops.sharding import shardable
-from normfuse.reference import Norm
+from normfuse.launch.layout import as_rows, optional_rows, optional_with_shape, with_shape
+from normfuse.ops.dispatch.autograd import (
+    Gradients,
+    Tape,
+    check_prepared_for_backward,
+    gradient_dtype,
+    register_backward,
+)
+from normfuse.ops.dispatch.explaining import register_explainer
+from normfuse.ops.dispatch.registration import RegisteredOp, needs_grad
+from normfuse.ops.dispatch.replay import replayable
+from normfuse.ops.dispatch.sharding import shardable
+from normfuse.ops.steps import checks, routing
+from normfuse.ops.steps.input_linear import InputLinear, SavedInputLinear
+from normfuse.ops.steps.norm_backward import Incoming, SavedRows, norm_backward
+from normfuse.ops.steps.normalize import Wanted, prenorm_dtype
+from normfuse.ops.steps.schema_types import NormArguments, PackedConfig, pack_config, unpack_config
+from normfuse.planning.heuristics import Explanation
+from normfuse.protocol.config import GemmConfig
+from normfuse.reference.norms import Norm
+
+
+class Arguments(NamedTuple):
+    linear: InputLinear
+    norm: NormArguments
+    post_residual: Tensor | None
+    out_dtype: torch.dtype
+    keep_prenorm: bool
+    config: PackedConfig
+
+    @property
+    def wanted(self) -> Wanted:
+        return Wanted(self.out_dtype, self.keep_prenorm)
+
+
+class Outputs(NamedTuple):
+    y: Tensor
+    z: Tensor | None
 
 
 @replayable
@@ -34,7 +63,7 @@ def linear_norm(
     return_prenorm: bool = False,
     config: GemmConfig | None = None,
 ) -> Any:
-    """A linear layer and the norm after it, in one kernel::
+    """Computes a linear layer and the norm after it, in one kernel::
 
         z = linear(x, weight, bias) + residual
         y = norm(z) * norm_weight + norm_bias + post_residual
@@ -54,112 +83,125 @@ def linear_norm(
     Returns:
         `y`, or `(y, z)`.
     """
-    producer, layer = Producer(x, weight, bias, residual), Norm(norm, norm_weight, norm_bias, eps)
-    inputs = _check(producer, layer, post_residual, return_prenorm, config)
-    out_dtype, producer = inputs.out_dtype(out_dtype), producer.cast(inputs)
-    tensors = *producer, norm_weight, norm_bias, post_residual
-    training = registration.needs_grad(tensors)
-    if not training and registration.can_skip_dispatcher(tensors):
-        y, z = _forward(producer, layer, post_residual, Wanted(out_dtype, return_prenorm), config)
-    else:
-        options = out_dtype, return_prenorm or training, registration.pack_config(config)
-        y, z = _op(*producer, *layer, post_residual, *options)
+    inputs, arguments = _checked(
+        InputLinear(x, weight, bias, residual),
+        Norm(norm, norm_weight, norm_bias, eps),
+        post_residual=post_residual,
+        out_dtype=out_dtype,
+        return_prenorm=return_prenorm,
+        config=config,
+    )
+    if inputs.autocast:
+        arguments = arguments._replace(linear=arguments.linear.cast(inputs))
+    y, z = _op(arguments)
     return (y, z) if return_prenorm else y
 
 
-def _check(
-    producer: Producer,
+def _explain(given: SimpleNamespace) -> Explanation[GemmConfig]:
+    inputs, arguments = _checked(
+        InputLinear(given.x, given.weight, given.bias, given.residual),
+        Norm(given.norm, given.norm_weight, given.norm_bias, given.eps),
+        post_residual=given.post_residual,
+        out_dtype=given.out_dtype,
+        return_prenorm=given.return_prenorm,
+        config=given.config,
+    )
+    return _plan(arguments, inputs.dtype)
+
+
+def _checked(
+    linear: InputLinear,
     norm: Norm,
+    *,
     post_residual: Tensor | None,
+    out_dtype: torch.dtype | None,
     return_prenorm: bool,
     config: GemmConfig | None,
-) -> checks.Inputs:
-    inputs = producer.check()
-    inputs.norm(norm, producer.weight.shape[0])
+) -> tuple[checks.Inputs, Arguments]:
+    inputs = linear.check()
+    inputs.norm(norm, linear.weight.shape[0])
     if post_residual is not None:
-        inputs.optional("post_residual", post_residual, producer.shape)
+        inputs.shaped("post_residual", post_residual, linear.shape)
     checks.check_flag("return_prenorm", return_prenorm)
-    checks.check_config(config)
-    return inputs
+    return inputs, Arguments(
+        linear=linear,
+        norm=norm,
+        post_residual=post_residual,
+        out_dtype=inputs.out_dtype(out_dtype),
+        keep_prenorm=return_prenorm or needs_grad((linear, norm, post_residual)),
+        config=pack_config(config),
+    )
 
 
-def _explain(call: Any) -> Explanation[GemmConfig]:
-    producer = Producer(call.x, call.weight, call.bias, call.residual)
-    norm = Norm(call.norm, call.norm_weight, call.norm_bias, call.eps)
-    inputs = _check(producer, norm, call.post_residual, call.return_prenorm, call.config)
-    wanted = Wanted(inputs.out_dtype(call.out_dtype), call.return_prenorm or call.training)
-    problem = producer.problem(inputs.dtype, wanted, call.post_residual)
-    return routes.plan(call.x.device, inputs.dtype, problem, call.config)
+def _plan(arguments: Arguments, dtype: torch.dtype) -> Explanation[GemmConfig]:
+    linear = arguments.linear
+    problem = linear.problem(dtype, arguments.wanted, arguments.post_residual)
+    return routing.plan_gemm(linear.x.device, dtype, problem, unpack_config(arguments.config))
 
 
-def _forward(
-    producer: Producer,
-    norm: Norm,
-    post_residual: Tensor | None,
-    wanted: Wanted,
-    config: GemmConfig | None,
-) -> tuple[Tensor, Tensor | None]:
-    device, dtype = producer.x.device, producer.x.dtype
-    plan = routes.plan(device, dtype, producer.problem(dtype, wanted, post_residual), config)
-    routes.announce(device, plan)
-    y, z, _ = produce_normalized(producer, norm, wanted, plan.config, post_residual)
-    shape = producer.shape
-    return with_shape(y, shape), with_shape(z, shape)
+def _forward(arguments: Arguments) -> Outputs:
+    linear, shape = arguments.linear, arguments.linear.shape
+    plan = _plan(arguments, linear.x.dtype)
+    routing.announce(linear.x.device, plan)
+    found = linear.run_normalized(
+        arguments.norm, arguments.wanted, plan.config, arguments.post_residual
+    )
+    return Outputs(with_shape(found.y, shape), optional_with_shape(found.z, shape))
 
 
-def _unpack(arguments: tuple[Any, ...]) -> tuple[Producer, Norm, Any, Wanted, GemmConfig | None]:
-    post_residual, out_dtype, keep_prenorm, config = arguments[8:]
-    wanted, config = Wanted(out_dtype, keep_prenorm), registration.unpack_config(config)
-    return Producer(*arguments[:4]), Norm(*arguments[4:8]), post_residual, wanted, config
+def _fake(arguments: Arguments) -> Outputs:
+    linear = arguments.linear
+    y = linear.x.new_empty(linear.shape, dtype=arguments.out_dtype)
+    z_dtype = prenorm_dtype(linear.x.dtype, linear.residual)
+    return Outputs(y, torch.empty_like(y, dtype=z_dtype) if arguments.keep_prenorm else None)
 
 
-def _implementation(*arguments: Any) -> tuple[Tensor, Tensor]:
-    y, z = _forward(*_unpack(arguments))
-    return y, registration.or_empty(z, y)
+class _Saved(NamedTuple):
+    linear: SavedInputLinear
+    norm: Norm
+    z: Tensor
+    dtype: torch.dtype
+    norm_weight_dtype: torch.dtype | None
+    norm_bias_dtype: torch.dtype | None
+    post_residual_dtype: torch.dtype | None
 
 
-def _fake(*arguments: Any) -> tuple[Tensor, Tensor]:
-    producer, _, _, wanted, _ = _unpack(arguments)
-    y = producer.x.new_empty(producer.shape, dtype=wanted.dtype)
-    z_dtype = prenorm_dtype(producer.x.dtype, producer.residual)
-    return y, torch.empty_like(y, dtype=z_dtype) if wanted.prenorm else y.new_empty(0)
+def _save(arguments: Arguments, outputs: Outputs) -> Tape[_Saved]:
+    check_prepared_for_backward("keep_prenorm", arguments.keep_prenorm)
+    assert outputs.z is not None
+    saved = _Saved(
+        linear=arguments.linear.saved(),
+        norm=arguments.norm._replace(bias=None),
+        z=outputs.z,
+        dtype=arguments.linear.x.dtype,
+        norm_weight_dtype=gradient_dtype(arguments.norm.weight),
+        norm_bias_dtype=gradient_dtype(arguments.norm.bias),
+        post_residual_dtype=gradient_dtype(arguments.post_residual),
+    )
+    return Tape(saved, frozen=[] if saved.linear.is_trained else [outputs.z])
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    producer, norm, post_residual, wanted, _ = _unpack(inputs)
-    registration.check_prepared_for_backward("keep_prenorm", wanted.prenorm)
-    needed = ctx.needs_input_grad
-    ctx.producer, ctx.dtype = ProducerBackward(producer, needed[:4]), producer.x.dtype
-    ctx.norm, ctx.post_dtype = norm.without_parameters(), dtype_if(needed[8], post_residual)
-    ctx.parameter_dtypes = dtype_if(needed[5], norm.weight), dtype_if(needed[6], norm.bias)
-    if not any(needed[:4]):
-        ctx.mark_non_differentiable(output[1])
-    ctx.save_for_backward(*ctx.producer.to_save(producer), norm.weight, output[1])
+def _backward(saved: _Saved, grads: Outputs) -> Gradients:
+    grad_z = optional_rows(grads.z)
+    if grads.y is None:
+        return saved.linear.gradients(grad_z, None)
+    found = norm_backward(
+        saved.norm,
+        SavedRows.of_input(as_rows(saved.z), saved.dtype),
+        Incoming.without_gemm(as_rows(grads.y), grad_z),
+        z=saved.linear.z_dtype,
+        rounded_z=saved.linear.rounded_z_dtype,
+        weight=saved.norm_weight_dtype,
+        bias=saved.norm_bias_dtype,
+    )
+    post_dtype = saved.post_residual_dtype
+    return saved.linear.gradients(found.z, found.rounded_z) | {
+        "norm_weight": found.weight,
+        "norm_bias": found.bias,
+        "post_residual": None if post_dtype is None else grads.y.to(post_dtype),
+    }
 
 
-def _backward(ctx: Any, grad_y: Tensor | None, grad_z: Tensor | None) -> tuple[Any, ...]:
-    x, weight, norm_weight, z = ctx.saved_tensors
-    grad_z, rounded, grad_norm, grad_post = optional_rows(grad_z), None, [None, None], None
-    if grad_y is not None:
-        grad_z, rounded, _, *grad_norm = norm_backward(
-            ctx.norm._replace(weight=norm_weight),
-            Saved(as_rows(z), None, False, ctx.dtype),
-            Incoming(normed=as_rows(grad_y), prenorm=grad_z),
-            Request(
-                ctx.producer.z_dtype, ctx.producer.rounded_z_dtype, None, *ctx.parameter_dtypes
-            ),
-        )
-        grad_post = ctx.post_dtype and grad_y.to(ctx.post_dtype)
-    grads = ctx.producer.gradients(x, weight, grad_z, rounded)
-    return *grads, None, *grad_norm, None, grad_post, None, None, None
-
-
-_op = registration.register(
-    "linear_norm(Tensor x, Tensor weight, Tensor? bias, Tensor? residual, str norm,"
-    " Tensor? norm_weight, Tensor? norm_bias, float eps, Tensor? post_residual,"
-    " ScalarType out_dtype, bool keep_prenorm, int[]? config) -> (Tensor, Tensor)",
-    _implementation,
-    _fake,
-)
-registration.register_autograd(_op, _save, _backward)
-routes.register_explainer(linear_norm, _explain)
+_op = RegisteredOp("linear_norm", Arguments, _forward, _fake)
+register_backward(_op, _save, _backward)
+register_explainer(linear_norm, _explain)

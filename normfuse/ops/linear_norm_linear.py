@@ -1,34 +1,77 @@
-"""`linear_norm_linear`: a norm between two linear layers, as one autograd node."""
+"""`linear_norm_linear` is a norm between two linear layers, as one autograd node."""
 
 import math
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from normfuse.activation import Activation
-from normfuse.config import GemmConfig
-from normfuse.heuristics import Explanation
-from normfuse.ops import checks, registration, routes
-from normfuse.ops.layout import empty_statistics, with_shape
-from normfuse.ops.normalize import Wanted, prenorm_dtype
-from normfuse.ops.producer import Producer, ProducerBackward, produce, produce_normalized
-from normfuse.ops.projection import (
-    Projected,
-    Projection,
-    check_projection,
-    needs_fold,
-    pack_outputs,
-    project,
-    project_lazily,
+from normfuse.launch.devices import hardware_of
+from normfuse.launch.layout import empty_statistics, optional_with_shape
+from normfuse.ops.dispatch.autograd import (
+    Gradients,
+    Tape,
+    check_prepared_for_backward,
+    register_backward,
 )
-from normfuse.ops.regrouping import Needed, RegroupedBackward
-from normfuse.ops.sharding import shardable
-from normfuse.reference import Norm
+from normfuse.ops.dispatch.explaining import register_explainer
+from normfuse.ops.dispatch.registration import RegisteredOp, needs_grad
+from normfuse.ops.dispatch.sharding import shardable
+from normfuse.ops.steps import checks, routing
+from normfuse.ops.steps.input_linear import InputLinear, SavedInputLinear
+from normfuse.ops.steps.normalize import Wanted, prenorm_dtype
+from normfuse.ops.steps.projecting import project, project_lazily
+from normfuse.ops.steps.projection import (
+    Biases,
+    Projection,
+    Weights,
+    check_projection,
+    pack_outputs,
+)
+from normfuse.ops.steps.regrouping import Regrouped
+from normfuse.ops.steps.schema_types import NormArguments, PackedConfig, pack_config, unpack_config
+from normfuse.planning import routes
+from normfuse.planning.heuristics import Explanation
+from normfuse.protocol.activation import Activation
+from normfuse.protocol.config import GemmConfig
+from normfuse.reference.norms import Norm
 
-# Saving the unit rows leaves the norm's parameters to passes over the weights, cheap up to here.
+# Saving `x_hat` leaves the norm's parameters to passes over the weights, cheap up to here.
 _WIDEST_FOLDED_NORM = 2048
+
+
+class Arguments(NamedTuple):
+    linear: InputLinear
+    norm: NormArguments
+    projection: Projection
+    keep_prenorm: bool
+    keep_normed: bool
+    training: bool
+    config: PackedConfig
+
+    @property
+    def saves_x_hat(self) -> bool:
+        """Backward then keeps the second GEMM's own input, which costs no extra pass."""
+        narrow = self.linear.weight.shape[0] <= _WIDEST_FOLDED_NORM
+        unshared = not self.keep_prenorm and not self.keep_normed
+        return self.training and unshared and (narrow or not self.norm.is_affine)
+
+    def wanted(self, dtype: torch.dtype) -> Wanted:
+        """Says what the norm must produce, where it goes with the first GEMM."""
+        h_dtype = prenorm_dtype(dtype, self.linear.residual) if self.keep_normed else dtype
+        prenorm = self.keep_prenorm or (self.training and not self.saves_x_hat)
+        return Wanted(h_dtype, prenorm, self.training)
+
+
+class Outputs(NamedTuple):
+    ys: list[Tensor]
+    kept: Tensor | None
+    """This is `z`, or `x_hat` where backward saves that."""
+    h: Tensor | None
+    stats: Tensor | None
+    preactivations: list[Tensor]
 
 
 @shardable("weight2", "bias2")
@@ -49,7 +92,7 @@ def linear_norm_linear(
     return_normed: bool = False,
     config: GemmConfig | None = None,
 ) -> Any:
-    """A norm between two linear layers, fused with one of them forward and the second backward::
+    """Computes a norm between two linear layers. It fuses with one forward, the second backward::
 
         z = linear(x, weight1, bias1) + residual
         h = norm(z) * norm_weight + norm_bias
@@ -61,193 +104,175 @@ def linear_norm_linear(
     Returns:
         `y`, or a tuple of `y`, then `z` (`return_prenorm`), then `h` (`return_normed`).
     """
-    producer, layer = Producer(x, weight1, bias1, residual), Norm(norm, norm_weight, norm_bias, eps)
-    flags = return_prenorm, return_normed
-    inputs, projection = _check(producer, layer, weight2, bias2, activation, flags, config)
-    producer, projection = producer.cast(inputs), projection.cast(inputs)
-    tensors = *producer, norm_weight, norm_bias, *projection.weights, *projection.biases
-    training = registration.needs_grad(tensors)
-    if not training and registration.can_skip_dispatcher(tensors):
-        (ys, _), z, h, _ = _forward(_Chain(producer, layer, projection, *flags, False), config)
+    inputs, arguments = _checked(
+        InputLinear(x, weight1, bias1, residual),
+        Norm(norm, norm_weight, norm_bias, eps),
+        weight2=weight2,
+        bias2=bias2,
+        activation=activation,
+        return_prenorm=return_prenorm,
+        return_normed=return_normed,
+        config=config,
+    )
+    if inputs.autocast:
+        arguments = arguments._replace(
+            linear=arguments.linear.cast(inputs), projection=arguments.projection.cast(inputs)
+        )
+    outputs = _op(arguments)
+    z, h = outputs.kept if return_prenorm else None, outputs.h if return_normed else None
+    return pack_outputs(weight2, arguments.projection.activation, outputs.ys, z, h)
+
+
+def _explain(given: SimpleNamespace) -> Explanation[GemmConfig]:
+    inputs, arguments = _checked(
+        InputLinear(given.x, given.weight1, given.bias1, given.residual),
+        Norm(given.norm, given.norm_weight, given.norm_bias, given.eps),
+        weight2=given.weight2,
+        bias2=given.bias2,
+        activation=given.activation,
+        return_prenorm=given.return_prenorm,
+        return_normed=given.return_normed,
+        config=given.config,
+    )
+    return _plan(arguments, inputs.dtype).explanation
+
+
+def _checked(
+    linear: InputLinear,
+    norm: Norm,
+    *,
+    weight2: Weights,
+    bias2: Biases,
+    activation: str | Activation | None,
+    return_prenorm: bool,
+    return_normed: bool,
+    config: GemmConfig | None,
+) -> tuple[checks.Inputs, Arguments]:
+    inputs = linear.check("1")
+    width = linear.weight.shape[0]
+    inputs.norm(norm, width)
+    checks.check_flag("return_prenorm", return_prenorm)
+    checks.check_flag("return_normed", return_normed)
+    projection = check_projection(inputs, weight2, bias2, activation, width, "2")
+    return inputs, Arguments(
+        linear=linear,
+        norm=norm,
+        projection=projection,
+        keep_prenorm=return_prenorm,
+        keep_normed=return_normed,
+        training=needs_grad((linear, norm, projection)),
+        config=pack_config(config),
+    )
+
+
+class _Plan(NamedTuple):
+    explanation: Explanation[GemmConfig]
+    """It is that of the GEMM which takes the norm."""
+    norm_is_deferred: bool = False
+    """The second GEMM takes the norm, and not the first."""
+
+
+def _plan(arguments: Arguments, dtype: torch.dtype) -> _Plan:
+    linear, projection, training = arguments.linear, arguments.projection, arguments.training
+    device, first = linear.x.device, linear.problem(dtype, arguments.wanted(dtype))
+    plan = routing.plan_gemm(device, dtype, first, unpack_config(arguments.config))
+    stores_normed = arguments.saves_x_hat or arguments.keep_normed
+    has_wide_stream = prenorm_dtype(dtype, linear.residual) != dtype
+    if arguments.config or plan.route == "torch" or stores_normed or has_wide_stream:
+        return _Plan(plan)
+
+    second = projection.lazy_problem(first.rows, training, arguments.norm, dtype)
+    deferred = routing.plan_gemm(device, dtype, second)
+    in_first = first, projection.problem(first.rows, training)
+    in_second = linear.problem(dtype, None), second
+    if deferred.config and routes.is_faster(hardware_of(device.index), in_second, in_first):
+        reason = "statistics deferred to the second GEMM"
+        return _Plan(Explanation("fused", reason, deferred.config), norm_is_deferred=True)
+    return _Plan(plan)
+
+
+def _forward(arguments: Arguments) -> Outputs:
+    linear, norm, projection = arguments.linear, arguments.norm, arguments.projection
+    device, dtype, shape = linear.x.device, linear.x.dtype, linear.shape
+    plan, norm_is_deferred = _plan(arguments, dtype)
+    routing.announce(device, plan)
+    wanted, leading, h = arguments.wanted(dtype), shape[:-1], None
+    kept: Tensor | None
+    if norm_is_deferred and plan.config:
+        z = linear.run(routing.plan_gemm(device, dtype, linear.problem(dtype, None)).config)
+        stats = empty_statistics(norm.kind, z.shape[0], z) if arguments.training else None
+        projected = project_lazily(z, norm, projection, plan.config, leading, stats)
+        kept = z if wanted.prenorm else None
+    elif arguments.saves_x_hat:
+        kept, _, stats = linear.run_normalized(norm.without_parameters(), wanted, plan.config)
+        affine = norm if norm.is_affine else None
+        projected = project(kept, projection, leading, training=True, affine=affine)
     else:
-        packed = registration.pack_config(config)
-        ys, z, h, _, _ = _op(*producer, *layer, *projection.pack(), *flags, training, packed)
-    extras = z if return_prenorm else None, h if return_normed else None
-    return pack_outputs(weight2, projection.activation, ys, *extras)
+        h, kept, stats = linear.run_normalized(norm, wanted, plan.config)
+        projected = project(h.to(dtype), projection, leading, arguments.training)
+    return Outputs(
+        ys=projected.ys,
+        kept=optional_with_shape(kept, shape),
+        h=optional_with_shape(h, shape) if arguments.keep_normed else None,
+        stats=stats,
+        preactivations=projected.preactivations,
+    )
 
 
-class _Chain(NamedTuple):
-    producer: Producer
-    norm: Norm
-    projection: Projection
+def _fake(arguments: Arguments) -> Outputs:
+    linear, training = arguments.linear, arguments.training
+    x, shape = linear.x, linear.shape
+    z_dtype = x.dtype if arguments.saves_x_hat else prenorm_dtype(x.dtype, linear.residual)
+    projected = arguments.projection.empty_outputs(shape[:-1], training)
+    return Outputs(
+        ys=projected.ys,
+        kept=x.new_empty(shape, dtype=z_dtype) if arguments.keep_prenorm or training else None,
+        h=x.new_empty(shape, dtype=z_dtype) if arguments.keep_normed else None,
+        stats=empty_statistics(arguments.norm.kind, math.prod(shape[:-1]), x) if training else None,
+        preactivations=projected.preactivations,
+    )
+
+
+class _Saved(NamedTuple):
+    linear: SavedInputLinear
+    regrouped: Regrouped
     keep_prenorm: bool
     keep_normed: bool
-    training: bool
-
-    @property
-    def saves_unit(self) -> bool:
-        """Whether backward keeps the second GEMM's own input, which costs no extra pass."""
-        narrow = self.producer.weight.shape[0] <= _WIDEST_FOLDED_NORM
-        unshared = not self.keep_prenorm and not self.keep_normed
-        return self.training and unshared and (narrow or not self.norm.is_affine)
-
-    def wanted(self, dtype: torch.dtype) -> Wanted:
-        """Of the norm, where it goes with the first GEMM."""
-        h_dtype = prenorm_dtype(dtype, self.producer.residual) if self.keep_normed else dtype
-        prenorm = self.keep_prenorm or (self.training and not self.saves_unit)
-        return Wanted(h_dtype, prenorm, self.training)
 
 
-def _check(
-    producer: Producer,
-    norm: Norm,
-    weight: Any,
-    bias: Any,
-    activation: str | Activation | None,
-    flags: tuple[bool, bool],
-    config: GemmConfig | None,
-) -> tuple[checks.Inputs, Projection]:
-    inputs = producer.check("1")
-    width = producer.weight.shape[0]
-    inputs.norm(norm, width)
-    checks.check_flag("return_prenorm", flags[0])
-    checks.check_flag("return_normed", flags[1])
-    checks.check_config(config)
-    return inputs, check_projection(inputs, weight, bias, activation, width, "2")
-
-
-def _plan(
-    chain: _Chain, dtype: torch.dtype, config: GemmConfig | None
-) -> tuple[Explanation[GemmConfig], bool]:
-    """The plan for the GEMM that takes the norm, and whether that is the second."""
-    producer, norm, projection = chain[:3]
-    device, first = producer.x.device, producer.problem(dtype, chain.wanted(dtype))
-    plan = routes.plan(device, dtype, first, config)
-    stores_normed = chain.saves_unit or chain.keep_normed
-    if (
-        config
-        or plan.route == "torch"
-        or stores_normed
-        or prenorm_dtype(dtype, producer.residual) != dtype
-    ):
-        return plan, False
-    bare = projection.problem(first.rows, chain.training)
-    second = bare._replace(scan=norm.kind, folds=needs_fold(norm, dtype))
-    deferred = routes.plan(device, dtype, second, None)
-    if deferred.route == "fused" and routes.is_faster(
-        device, (producer.problem(dtype, None), second), (first, bare)
-    ):
-        return Explanation("fused", "statistics deferred to the second GEMM", deferred.config), True
-    return plan, False
-
-
-def _explain(call: Any) -> Explanation[GemmConfig]:
-    producer = Producer(call.x, call.weight1, call.bias1, call.residual)
-    norm = Norm(call.norm, call.norm_weight, call.norm_bias, call.eps)
-    flags = call.return_prenorm, call.return_normed
-    linears = call.weight2, call.bias2, call.activation
-    inputs, projection = _check(producer, norm, *linears, flags, call.config)
-    return _plan(
-        _Chain(producer, norm, projection, *flags, call.training), inputs.dtype, call.config
-    )[0]
-
-
-def _forward(
-    chain: _Chain, config: GemmConfig | None
-) -> tuple[Projected, Tensor | None, Tensor | None, Tensor | None]:
-    """The outputs, then `z` or the unit rows, then `h`, then the statistics."""
-    producer, norm, projection = chain[:3]
-    device, dtype, shape = producer.x.device, producer.x.dtype, producer.shape
-    plan, deferred = _plan(chain, dtype, config)
-    routes.announce(device, plan)
-    wanted, h = chain.wanted(dtype), None
-    kept: Tensor | None
-    if deferred and plan.config:
-        kept = produce(
-            producer, routes.plan(device, dtype, producer.problem(dtype, None), None).config
-        )
-        stats = empty_statistics(norm.kind, len(kept), kept) if chain.training else None
-        projected = project_lazily(kept, norm, projection, plan.config, shape[:-1], stats)
-        kept = kept if wanted.prenorm else None
-    elif chain.saves_unit:
-        kept, _, stats = produce_normalized(
-            producer, norm.without_parameters(), wanted, plan.config
-        )
-        projected = project(kept, projection, shape[:-1], True, norm if norm.is_affine else None)
-    else:
-        h, kept, stats = produce_normalized(producer, norm, wanted, plan.config)
-        projected = project(h.to(dtype), projection, shape[:-1], chain.training)
-    return (
-        projected,
-        with_shape(kept, shape),
-        with_shape(h if chain.keep_normed else None, shape),
-        stats,
+def _save(arguments: Arguments, outputs: Outputs) -> Tape[_Saved]:
+    check_prepared_for_backward("training", arguments.training)
+    assert outputs.kept is not None
+    linear = arguments.linear.saved()
+    regrouped = Regrouped.of(
+        outputs.kept,
+        outputs.stats,
+        arguments.norm,
+        arguments.projection,
+        outputs.preactivations,
+        is_x_hat=arguments.saves_x_hat,
     )
-
-
-def _unpack(arguments: tuple[Any, ...]) -> _Chain:
-    parts = Producer(*arguments[:4]), Norm(*arguments[4:8]), Projection.unpack(arguments[8:12])
-    return _Chain(*parts, *arguments[12:15])
-
-
-def _outputs(x: Tensor, projected: Projected, *optional: Tensor | None) -> tuple[Any, ...]:
-    return projected.ys, *(registration.or_empty(t, x) for t in optional), projected.preactivations
-
-
-def _implementation(*arguments: Any) -> tuple[Any, ...]:
-    config = registration.unpack_config(arguments[-1])
-    return _outputs(arguments[0], *_forward(_unpack(arguments), config))
-
-
-def _fake(*arguments: Any) -> tuple[Any, ...]:
-    chain = _unpack(arguments)
-    x, shape = chain.producer.x, chain.producer.shape
-    z_dtype = x.dtype if chain.saves_unit else prenorm_dtype(x.dtype, chain.producer.residual)
-    return _outputs(
-        x,
-        chain.projection.empty_outputs(shape[:-1], chain.training),
-        x.new_empty(shape, dtype=z_dtype) if chain.keep_prenorm or chain.training else None,
-        x.new_empty(shape, dtype=z_dtype) if chain.keep_normed else None,
-        empty_statistics(chain.norm.kind, math.prod(shape[:-1]), x) if chain.training else None,
-    )
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
-    chain, needed = _unpack(inputs), registration.requiring_grad(inputs)
-    registration.check_prepared_for_backward("training", chain.training)
-    ctx.flags = chain.keep_normed, chain.keep_prenorm
-    ctx.producer = ProducerBackward(chain.producer, needed[:4])
-    parameters = Needed(needed[8], needed[9], needed[5], needed[6])
-    ctx.regrouped = RegroupedBackward(chain.norm, chain.projection, parameters, chain.saves_unit)
-    ys, kept, h, stats, preactivations = output
-    unreturned = [t for t, returned in zip((h, kept), ctx.flags, strict=True) if not returned]
-    frozen = ctx.regrouped.frozen_outputs(any(needed[:4]), kept, h, ys)
-    ctx.mark_non_differentiable(stats, *preactivations, *unreturned, *frozen)
-    ctx.save_for_backward(
-        *ctx.producer.to_save(chain.producer),
-        *ctx.regrouped.to_save(chain.norm, chain.projection, kept, stats, preactivations),
-    )
-
-
-def _backward(ctx: Any, grad_ys: Any, grad_z: Any, grad_h: Any, *_: Any) -> tuple[Any, ...]:
-    x, weight, *saved = ctx.saved_tensors
-    stream_grads = [
-        g if kept else None for g, kept in zip((grad_h, grad_z), ctx.flags, strict=True)
+    frozen = [
+        outputs.stats,
+        *outputs.preactivations,
+        None if arguments.keep_prenorm else outputs.kept,
+        None if arguments.keep_normed else outputs.h,
+        *regrouped.frozen_outputs(linear.is_trained, outputs.kept, outputs.h, outputs.ys),
     ]
-    z_dtypes = ctx.producer.z_dtype, ctx.producer.rounded_z_dtype
-    grads = ctx.regrouped.gradients(saved, grad_ys, stream_grads, z_dtypes)
-    weights, biases, *grad_norm = grads.parameters
-    first = ctx.producer.gradients(x, weight, grads.z, grads.rounded_z)
-    return *first, None, *grad_norm, None, weights, biases, None, None, None, None, None, None
+    return Tape(_Saved(linear, regrouped, arguments.keep_prenorm, arguments.keep_normed), frozen)
 
 
-_op = registration.register(
-    "linear_norm_linear(Tensor x, Tensor weight, Tensor? bias, Tensor? residual, str norm,"
-    " Tensor? norm_weight, Tensor? norm_bias, float eps, Tensor[] weights, Tensor[] biases,"
-    " bool[] has_bias, str activation, bool keep_prenorm, bool keep_normed, bool training,"
-    " int[]? config) -> (Tensor[], Tensor, Tensor, Tensor, Tensor[])",
-    _implementation,
-    _fake,
-)
-registration.register_autograd(_op, _save, _backward)
-routes.register_explainer(linear_norm_linear, _explain)
+def _backward(saved: _Saved, grads: Outputs) -> Gradients:
+    found = saved.regrouped.gradients(
+        grads.ys,
+        grad_h=grads.h if saved.keep_normed else None,
+        grad_z=grads.kept if saved.keep_prenorm else None,
+        z_dtype=saved.linear.z_dtype,
+        rounded_z_dtype=saved.linear.rounded_z_dtype,
+    )
+    return {**found.parameters, **saved.linear.gradients(found.z, found.rounded_z)}
+
+
+_op = RegisteredOp("linear_norm_linear", Arguments, _forward, _fake)
+register_backward(_op, _save, _backward)
+register_explainer(linear_norm_linear, _explain)

@@ -1,32 +1,60 @@
-"""`norm_linear`: a norm and the linear layers after it."""
+"""`norm_linear` is a norm and the linear layers after it."""
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from normfuse.activation import Activation
-from normfuse.config import GemmConfig
-from normfuse.heuristics import Explanation
-from normfuse.ops import checks, registration, routes
-from normfuse.ops.layout import as_rows, empty_statistics, with_shape
-from normfuse.ops.normalize import Wanted, normalize
-from normfuse.ops.projection import (
+from normfuse.launch.layout import as_rows, empty_statistics, with_shape
+from normfuse.ops.dispatch.autograd import (
+    Gradients,
+    Tape,
+    check_prepared_for_backward,
+    gradient_dtype,
+    register_backward,
+)
+from normfuse.ops.dispatch.explaining import register_explainer
+from normfuse.ops.dispatch.registration import RegisteredOp, needs_grad
+from normfuse.ops.dispatch.replay import replayable
+from normfuse.ops.dispatch.sharding import shardable
+from normfuse.ops.steps import checks, routing
+from normfuse.ops.steps.normalize import Wanted, normalize
+from normfuse.ops.steps.projecting import project, project_lazily, wants_padded_rows
+from normfuse.ops.steps.projection import (
+    Biases,
     Projected,
     Projection,
+    Weights,
     check_projection,
-    needs_fold,
     pack_outputs,
-    project,
-    project_lazily,
-    wants_padded_rows,
 )
-from normfuse.ops.regrouping import Needed, RegroupedBackward
-from normfuse.ops.replay import replayable
-from normfuse.ops.sharding import shardable
-from normfuse.reference import Norm
+from normfuse.ops.steps.regrouping import Regrouped
+from normfuse.ops.steps.schema_types import NormArguments, PackedConfig, pack_config, unpack_config
+from normfuse.planning.heuristics import Explanation
+from normfuse.protocol.activation import Activation
+from normfuse.protocol.config import GemmConfig
+from normfuse.reference.norms import Norm
+
+
+class Arguments(NamedTuple):
+    x: Tensor
+    norm: NormArguments
+    projection: Projection
+    keep_normed: bool
+    training: bool
+    config: PackedConfig
+
+
+class Outputs(NamedTuple):
+    ys: list[Tensor]
+    h: Tensor | None
+    port: Tensor | None
+    """An op may not return its input. This stands in for `x`, and takes the stream's gradient."""
+    stats: Tensor | None
+    preactivations: list[Tensor]
 
 
 @replayable
@@ -45,7 +73,7 @@ def norm_linear(
     return_normed: bool = False,
     config: GemmConfig | None = None,
 ) -> Any:
-    """A norm and the linear layer after it, without the normalised input ever being stored::
+    """Computes a norm and the linear layer after it, and never stores the normalised input::
 
         h = norm(x) * norm_weight + norm_bias
         y = activation(linear(h, weight, bias))
@@ -67,101 +95,100 @@ def norm_linear(
     Returns:
         `y`, itself a tuple for a tuple of weights, or a tuple of `y`, then `x`, then `h`.
     """
-    layer = Norm(norm, norm_weight, norm_bias, eps)
-    inputs, projection = _check(
-        x, weight, bias, layer, activation, return_prenorm, return_normed, config
+    inputs, arguments = _checked(
+        x,
+        Norm(norm, norm_weight, norm_bias, eps),
+        weight=weight,
+        bias=bias,
+        activation=activation,
+        return_prenorm=return_prenorm,
+        return_normed=return_normed,
+        config=config,
     )
-    projection = projection.cast(inputs)
-    tensors = x, norm_weight, norm_bias, *projection.weights, *projection.biases
-    training, z = registration.needs_grad(tensors), x if return_prenorm else None
-    if not training and registration.can_skip_dispatcher(tensors):
-        (ys, _), h, _ = _forward(x, layer, projection, return_normed, False, config)
-    else:
-        options = return_normed, training, registration.pack_config(config)
-        ys, h, port, _, _ = _op(x, *layer, *projection.pack(), *options)
-        if return_prenorm and training and x.requires_grad:
-            z = _DivertGradient.apply(x.detach(), port)  # type: ignore[no-untyped-call]
-    return pack_outputs(weight, projection.activation, ys, z, h if return_normed else None)
+    if inputs.autocast:
+        arguments = arguments._replace(projection=arguments.projection.cast(inputs))
+    outputs, z = _op(arguments), x if return_prenorm else None
+    if return_prenorm and arguments.training and x.requires_grad:
+        z = _DivertGradient.apply(x.detach(), outputs.port)  # type: ignore[no-untyped-call]
+    h = outputs.h if return_normed else None
+    return pack_outputs(weight, arguments.projection.activation, outputs.ys, z, h)
 
 
 class _DivertGradient(torch.autograd.Function):
-    """An op may not return its input, so it returns a *port* that takes the input's gradient."""
+    """It returns `values`, and sends their gradient to `port`."""
 
     @staticmethod
-    def forward(ctx: Any, values: Tensor, port: Tensor) -> Tensor:
+    def forward(ctx: object, values: Tensor, port: Tensor) -> Tensor:
         return values.detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
+    def backward(ctx: object, grad: Tensor) -> tuple[None, Tensor]:  # type: ignore[override]
         return None, grad
 
 
-def _check(
+def _explain(given: SimpleNamespace) -> Explanation[GemmConfig]:
+    inputs, arguments = _checked(
+        given.x,
+        Norm(given.norm, given.norm_weight, given.norm_bias, given.eps),
+        weight=given.weight,
+        bias=given.bias,
+        activation=given.activation,
+        return_prenorm=given.return_prenorm,
+        return_normed=given.return_normed,
+        config=given.config,
+    )
+    return _plan(arguments, inputs.dtype)
+
+
+def _checked(
     x: Tensor,
-    weight: Any,
-    bias: Any,
     norm: Norm,
+    *,
+    weight: Weights,
+    bias: Biases,
     activation: str | Activation | None,
     return_prenorm: bool,
     return_normed: bool,
     config: GemmConfig | None,
-) -> tuple[checks.Inputs, Projection]:
+) -> tuple[checks.Inputs, Arguments]:
     inputs = checks.Inputs(x)
-    depth = x.shape[-1]
-    inputs.norm(norm, depth)
+    inputs.norm(norm, x.shape[-1])
     checks.check_flag("return_prenorm", return_prenorm)
     checks.check_flag("return_normed", return_normed)
-    checks.check_config(config)
-    return inputs, check_projection(inputs, weight, bias, activation, depth)
+    projection = check_projection(inputs, weight, bias, activation, x.shape[-1])
+    return inputs, Arguments(
+        x=x,
+        norm=norm,
+        projection=projection,
+        keep_normed=return_normed,
+        training=needs_grad((x, norm, projection)),
+        config=pack_config(config),
+    )
 
 
-def _plan(
-    x: Tensor,
-    norm: Norm,
-    projection: Projection,
-    dtype: torch.dtype,
-    keep_normed: bool,
-    training: bool,
-    config: GemmConfig | None,
-) -> Explanation[GemmConfig]:
+def _plan(arguments: Arguments, dtype: torch.dtype) -> Explanation[GemmConfig]:
+    x, config = arguments.x, unpack_config(arguments.config)
     rows = math.prod(x.shape[:-1])
-    problem = projection.problem(rows, training, norm.kind, needs_fold(norm, dtype))
-    plan = routes.plan(x.device, dtype, problem, config)
+    problem = arguments.projection.lazy_problem(rows, arguments.training, arguments.norm, dtype)
+    plan = routing.plan_gemm(x.device, dtype, problem, config)
     if plan.route == "fused" and x.dtype != dtype:
         reason = f"x is {x.dtype}, and the norm's kernel rounds it to {dtype} for the GEMM"
         if config is not None:
-            raise ValueError(f"config pins the fused route, but {reason}; pass config=None")
+            raise routing.cannot_pin(reason)
         return Explanation("split", reason)
-    if plan.route == "fused" and keep_normed and config is None:
-        return Explanation(
-            "split", "return_normed stores the norm's output, which the GEMM can read"
-        )
+    if plan.route == "fused" and arguments.keep_normed and config is None:
+        reason = "return_normed stores the norm's output, which the GEMM can read"
+        return Explanation("split", reason)
     return plan
 
 
-def _explain(call: Any) -> Explanation[GemmConfig]:
-    norm = Norm(call.norm, call.norm_weight, call.norm_bias, call.eps)
-    flags = call.return_prenorm, call.return_normed
-    inputs, projection = _check(
-        call.x, call.weight, call.bias, norm, call.activation, *flags, call.config
-    )
-    return _plan(
-        call.x, norm, projection, inputs.dtype, call.return_normed, call.training, call.config
-    )
-
-
-def _forward(
-    x: Tensor,
-    norm: Norm,
-    projection: Projection,
-    keep_normed: bool,
-    training: bool,
-    config: GemmConfig | None,
-) -> tuple[Projected, Tensor | None, Tensor | None]:
-    dtype, rows, leading = projection.weights[0].dtype, as_rows(x), x.shape[:-1]
-    plan = _plan(x, norm, projection, dtype, keep_normed, training, config)
+def _forward(arguments: Arguments) -> Outputs:
+    x, norm, projection = arguments.x, arguments.norm, arguments.projection
+    keep_normed, training = arguments.keep_normed, arguments.training
+    dtype, rows, leading = projection.dtype, as_rows(x), x.shape[:-1]
+    plan = _plan(arguments, dtype)
     if plan.config is None:
-        routes.announce(x.device, plan)
+        routing.announce(x.device, plan)
         padded = not keep_normed and wants_padded_rows(rows, projection, training)
         wanted = Wanted(x.dtype if keep_normed else dtype, statistics=training, padded=padded)
         h, _, stats = normalize(rows, norm, wanted, dtype)
@@ -171,65 +198,48 @@ def _forward(
         projected = project_lazily(rows, norm, projection, plan.config, leading, stats)
         if keep_normed:
             h = normalize(rows, norm, Wanted(dtype), dtype).y
-    return projected, with_shape(h, x.shape) if keep_normed else None, stats
+    return _outputs(x, projected, with_shape(h, x.shape) if keep_normed else None, stats)
 
 
-def _unpack(arguments: tuple[Any, ...]) -> tuple[Tensor, Norm, Projection, bool, bool, Any]:
-    keep_normed, training, config = arguments[9:]
-    norm, projection = Norm(*arguments[1:5]), Projection.unpack(arguments[5:9])
-    return arguments[0], norm, projection, keep_normed, training, registration.unpack_config(config)
+def _fake(arguments: Arguments) -> Outputs:
+    x, training = arguments.x, arguments.training
+    stats = empty_statistics(arguments.norm.kind, math.prod(x.shape[:-1]), x) if training else None
+    h = x.new_empty(x.shape) if arguments.keep_normed else None
+    return _outputs(x, arguments.projection.empty_outputs(x.shape[:-1], training), h, stats)
 
 
-def _outputs(
-    x: Tensor, projected: Projected, h: Tensor | None, stats: Tensor | None
-) -> tuple[Any, ...]:
-    port = x.new_empty(0) if stats is None else x.new_zeros(()).expand(x.shape)
-    h, stats = registration.or_empty(h, x), registration.or_empty(stats, x)
-    return projected.ys, h, port, stats, projected.preactivations
+def _outputs(x: Tensor, projected: Projected, h: Tensor | None, stats: Tensor | None) -> Outputs:
+    port = None if stats is None else x.new_zeros(()).expand(x.shape)
+    return Outputs(projected.ys, h, port, stats, projected.preactivations)
 
 
-def _implementation(*arguments: Any) -> tuple[Any, ...]:
-    return _outputs(arguments[0], *_forward(*_unpack(arguments)))
+class _Saved(NamedTuple):
+    regrouped: Regrouped
+    x_dtype: torch.dtype | None
+    keep_normed: bool
 
 
-def _fake(*arguments: Any) -> tuple[Any, ...]:
-    x, norm, projection, keep_normed, training, _ = _unpack(arguments)
-    stats = empty_statistics(norm.kind, math.prod(x.shape[:-1]), x) if training else None
-    h = x.new_empty(x.shape) if keep_normed else None
-    return _outputs(x, projection.empty_outputs(x.shape[:-1], training), h, stats)
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
-    x, norm, projection, ctx.keep_normed, training, _ = _unpack(inputs)
-    registration.check_prepared_for_backward("training", training)
-    ctx.x_needed, _, weight_needed, bias_needed, _, *linears_needed = registration.requiring_grad(
-        inputs[:7]
+def _save(arguments: Arguments, outputs: Outputs) -> Tape[_Saved]:
+    check_prepared_for_backward("training", arguments.training)
+    x, preactivations = arguments.x, outputs.preactivations
+    regrouped = Regrouped.of(
+        x, outputs.stats, arguments.norm, arguments.projection, preactivations, is_x_hat=False
     )
-    needed = Needed(linears_needed[0], linears_needed[1], weight_needed, bias_needed)
-    ctx.regrouped = RegroupedBackward(norm, projection, needed, saved_unit=False)
-    ys, h, port, stats, preactivations = output
-    frozen = ctx.regrouped.frozen_outputs(ctx.x_needed, port, h, ys)
-    ctx.mark_non_differentiable(stats, *preactivations, *frozen)
-    ctx.save_for_backward(*ctx.regrouped.to_save(norm, projection, x, stats, preactivations))
+    frozen = regrouped.frozen_outputs(x.requires_grad, outputs.port, outputs.h, outputs.ys)
+    saved = _Saved(regrouped, gradient_dtype(x), arguments.keep_normed)
+    return Tape(saved, frozen=[outputs.stats, *preactivations, *frozen])
 
 
-def _backward(ctx: Any, grad_ys: Any, grad_h: Any, grad_z: Any, *_: Any) -> tuple[Any, ...]:
-    saved = ctx.saved_tensors
-    x, stream_grads = saved[0], (grad_h if ctx.keep_normed else None, grad_z)
-    grads = ctx.regrouped.gradients(
-        saved, grad_ys, stream_grads, (x.dtype if ctx.x_needed else None, None)
+def _backward(saved: _Saved, grads: Outputs) -> Gradients:
+    grad_h = grads.h if saved.keep_normed else None
+    found = saved.regrouped.gradients(
+        grads.ys, grad_h=grad_h, grad_z=grads.port, z_dtype=saved.x_dtype
     )
-    grad_x = grads.z.reshape(x.shape) if ctx.x_needed and grads.z is not None else None
-    weights, biases, *grad_norm = grads.parameters
-    return grad_x, None, *grad_norm, None, weights, biases, None, None, None, None, None
+    if saved.x_dtype is None or found.z is None:
+        return found.parameters
+    return found.parameters | {"x": found.z.reshape(saved.regrouped.rows.shape)}
 
 
-_op = registration.register(
-    "norm_linear(Tensor x, str norm, Tensor? norm_weight, Tensor? norm_bias, float eps,"
-    " Tensor[] weights, Tensor[] biases, bool[] has_bias, str activation, bool keep_normed,"
-    " bool training, int[]? config) -> (Tensor[], Tensor, Tensor, Tensor, Tensor[])",
-    _implementation,
-    _fake,
-)
-registration.register_autograd(_op, _save, _backward)
-routes.register_explainer(norm_linear, _explain)
+_op = RegisteredOp("norm_linear", Arguments, _forward, _fake)
+register_backward(_op, _save, _backward)
+register_explainer(norm_linear, _explain)

@@ -1,21 +1,34 @@
-"""`rms_norm` and `layer_norm` on their own, with the signatures of `torch.nn.functional`."""
+"""`rms_norm` and `layer_norm` stand alone, with the signatures of `torch.nn.functional`."""
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from types import SimpleNamespace
+from typing import Annotated, NamedTuple
 
 import torch
 from torch import Tensor
 
-from normfuse import reference
-from normfuse.heuristics import Explanation
-from normfuse.ops import checks, registration, routes
-from normfuse.ops.layout import as_rows, with_shape
-from normfuse.ops.norm_backward import Incoming, Request, Saved, dtype_if, norm_backward
-from normfuse.ops.normalize import Wanted, normalize
-from normfuse.ops.replay import replayable
-from normfuse.ops.sharding import shardable
-from normfuse.reference import Norm
+from normfuse.launch.devices import reason_for_torch
+from normfuse.launch.layout import as_rows, with_shape
+from normfuse.ops.dispatch.autograd import Gradients, Tape, gradient_dtype, register_backward
+from normfuse.ops.dispatch.explaining import register_explainer
+from normfuse.ops.dispatch.records import Renamed
+from normfuse.ops.dispatch.registration import RegisteredOp
+from normfuse.ops.dispatch.replay import replayable
+from normfuse.ops.dispatch.sharding import shardable
+from normfuse.ops.steps import checks, routing
+from normfuse.ops.steps.norm_backward import Incoming, SavedRows, norm_backward
+from normfuse.ops.steps.normalize import Wanted, normalize
+from normfuse.planning.heuristics import Explanation
+from normfuse.protocol.config import GemmConfig
+from normfuse.reference.norms import Norm, statistics_dtype
+
+
+class Arguments(NamedTuple):
+    x: Tensor
+    norm: Annotated[Norm, Renamed(kind="norm")]
+    dtype: torch.dtype
+    """The op computes in this dtype, which under autocast is not that of `x`."""
 
 
 @replayable
@@ -26,7 +39,7 @@ def rms_norm(
     weight: Tensor | None = None,
     eps: float | None = None,
 ) -> Tensor:
-    """RMSNorm over the trailing `normalized_shape`. `eps=None` is fp32's, or fp64's."""
+    """Applies RMSNorm over the trailing `normalized_shape`. `eps=None` is fp32's, or fp64's."""
     return _norm(
         x, normalized_shape, Norm("rms", weight, None, default_eps(x) if eps is None else eps)
     )
@@ -41,29 +54,36 @@ def layer_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
-    """LayerNorm over the trailing `normalized_shape`."""
+    """Applies LayerNorm over the trailing `normalized_shape`."""
     return _norm(x, normalized_shape, Norm("layer", weight, bias, eps))
 
 
 def default_eps(x: Tensor) -> float:
-    return torch.finfo(reference.statistics_dtype(checks.Inputs(x).dtype)).eps
+    return torch.finfo(statistics_dtype(checks.Inputs(x).dtype)).eps
 
 
-def _norm(x: Tensor, normalized_shape: Any, norm: Norm) -> Tensor:
+def _norm(x: Tensor, normalized_shape: int | Sequence[int], norm: Norm) -> Tensor:
     inputs, shape = _check(x, normalized_shape, norm)
-    if len(shape) > 1:
-        weight, bias = (None if t is None else t.flatten() for t in norm[1:3])
-        flat = _norm(
-            x.flatten(-len(shape)), math.prod(shape), norm._replace(weight=weight, bias=bias)
-        )
-        return flat.view(x.shape)
-    tensors = x, norm.weight, norm.bias
-    direct = not registration.needs_grad(tensors) and registration.can_skip_dispatcher(tensors)
-    y: Tensor = (_forward if direct else _op)(x, *norm, inputs.dtype)
-    return y
+    if len(shape) == 1:
+        return _op(Arguments(x, norm, inputs.dtype))
+    flat_norm = norm._replace(
+        weight=None if norm.weight is None else norm.weight.flatten(),
+        bias=None if norm.bias is None else norm.bias.flatten(),
+    )
+    return _op(Arguments(x.flatten(-len(shape)), flat_norm, inputs.dtype)).view(x.shape)
 
 
-def _check(x: Tensor, normalized_shape: Any, norm: Norm) -> tuple[checks.Inputs, tuple[int, ...]]:
+def _explain(given: SimpleNamespace) -> Explanation[GemmConfig]:
+    is_rms = not hasattr(given, "bias")
+    eps = default_eps(given.x) if is_rms and given.eps is None else given.eps
+    norm = Norm("", given.weight, None if is_rms else given.bias, eps)
+    inputs, shape = _check(given.x, given.normalized_shape, norm)
+    return _plan(given.x.device, inputs.dtype, math.prod(shape))
+
+
+def _check(
+    x: Tensor, normalized_shape: int | Sequence[int], norm: Norm
+) -> tuple[checks.Inputs, tuple[int, ...]]:
     inputs = checks.Inputs(x)
     shape = (
         tuple(normalized_shape) if isinstance(normalized_shape, Sequence) else (normalized_shape,)
@@ -79,56 +99,50 @@ def _check(x: Tensor, normalized_shape: Any, norm: Norm) -> tuple[checks.Inputs,
     return inputs, shape
 
 
-def _plan(device: torch.device, dtype: torch.dtype, width: int) -> Explanation[Any]:
-    if reason := routes.reason_for_torch(device, dtype, width):
+def _plan(device: torch.device, dtype: torch.dtype, width: int) -> Explanation[GemmConfig]:
+    if reason := reason_for_torch(device, dtype, width):
         return Explanation("torch", reason)
     return Explanation("split", "a standalone norm has a kernel of its own")
 
 
-def _explain(call: Any) -> Explanation[Any]:
-    is_rms = not hasattr(call, "bias")
-    eps = default_eps(call.x) if is_rms and call.eps is None else call.eps
-    norm = Norm("", call.weight, None if is_rms else call.bias, eps)
-    inputs, shape = _check(call.x, call.normalized_shape, norm)
-    return _plan(call.x.device, inputs.dtype, math.prod(shape))
+def _forward(arguments: Arguments) -> Tensor:
+    x, norm, dtype = arguments
+    routing.announce(x.device, _plan(x.device, dtype, x.shape[-1]))
+    return with_shape(normalize(as_rows(x), norm, Wanted(x.dtype), dtype).y, x.shape)
 
 
-def _forward(x: Tensor, *arguments: Any) -> Tensor:
-    norm, dtype = Norm(*arguments[:4]), arguments[4]
-    routes.announce(x.device, _plan(x.device, dtype, x.shape[-1]))
-    y: Tensor = with_shape(normalize(as_rows(x), norm, Wanted(x.dtype), dtype).y, x.shape)
-    return y
+def _fake(arguments: Arguments) -> Tensor:
+    return arguments.x.new_empty(arguments.x.shape)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, norm, ctx.dtype, needed = inputs[0], Norm(*inputs[1:5]), inputs[5], ctx.needs_input_grad
-    ctx.norm = norm.without_parameters()
-    parameters = dtype_if(needed[2], norm.weight), dtype_if(needed[3], norm.bias)
-    ctx.request = Request(dtype_if(needed[0], x), None, None, *parameters)
-    ctx.save_for_backward(x, norm.weight)
+class _Saved(NamedTuple):
+    arguments: Arguments
+    x_dtype: torch.dtype | None
+    weight_dtype: torch.dtype | None
+    bias_dtype: torch.dtype | None
 
 
-def _backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-    if grad is None:
-        return (None,) * 6
-    x, weight = ctx.saved_tensors
-    saved, incoming = Saved(as_rows(x), None, False, ctx.dtype), Incoming(normed=as_rows(grad))
-    found = norm_backward(ctx.norm._replace(weight=weight), saved, incoming, ctx.request)
-    return (
-        None if found.z is None else found.z.view(x.shape),
-        None,
-        found.weight,
-        found.bias,
-        None,
-        None,
+def _save(arguments: Arguments, y: Tensor) -> Tape[_Saved]:
+    norm = arguments.norm
+    dtypes = map(gradient_dtype, (arguments.x, norm.weight, norm.bias))
+    return Tape(_Saved(arguments._replace(norm=norm._replace(bias=None)), *dtypes))
+
+
+def _backward(saved: _Saved, grad: Tensor) -> Gradients:
+    x, norm, dtype = saved.arguments
+    found = norm_backward(
+        norm,
+        SavedRows.of_input(as_rows(x), dtype),
+        Incoming.without_gemm(as_rows(grad)),
+        z=saved.x_dtype,
+        weight=saved.weight_dtype,
+        bias=saved.bias_dtype,
     )
+    grad_x = None if found.z is None else found.z.view(x.shape)
+    return {"x": grad_x, "weight": found.weight, "bias": found.bias}
 
 
-_op = registration.register(
-    "norm(Tensor x, str norm, Tensor? weight, Tensor? bias, float eps, ScalarType dtype) -> Tensor",
-    _forward,
-    lambda x, *_: x.new_empty(x.shape),
-)
-registration.register_autograd(_op, _save, _backward)
-routes.register_explainer(rms_norm, _explain)
-routes.register_explainer(layer_norm, _explain)
+_op = RegisteredOp("norm", Arguments, _forward, _fake)
+register_backward(_op, _save, _backward)
+register_explainer(rms_norm, _explain)
+register_explainer(layer_norm, _explain)

@@ -1,1 +1,1 @@
-"""What surrounds the ops: `compare`, `tune`, `precompile` and the command line."""
+"""These surround the ops: `compare`, `tune`, `precompile` and the command line."""

@@ -1,4 +1,4 @@
-"""`python -m normfuse`."""
+"""This is `python -m normfuse`."""
 
 import argparse
 import importlib.metadata
@@ -11,11 +11,13 @@ from pathlib import Path
 import torch
 
 import normfuse
-from normfuse import cache, hardware, tuned
-from normfuse.ops import routes
+from normfuse.compiler.text_table import aligned
+from normfuse.launch.devices import hardware_of, reason_for_torch
+from normfuse.ops.dispatch.explaining import explain
+from normfuse.planning import tuned
+from normfuse.runtime import cache
 from normfuse.tools import named_calls
 from normfuse.tools.precompile import precompile
-from normfuse.tools.table import aligned
 
 _ROW_COUNTS = [2**power for power in range(21)]
 
@@ -57,7 +59,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _expanded(arguments: Sequence[str]) -> list[str]:
-    """With the lines of the file in the place of each `@FILE`."""
+    """Returns the arguments with the lines of the file in the place of each `@FILE`."""
     expanded = []
     for argument in arguments:
         if not argument.startswith("@"):
@@ -79,10 +81,10 @@ def _info(_: argparse.Namespace) -> None:
         except importlib.metadata.PackageNotFoundError:
             rows.append((package, "not installed"))
     for index in range(torch.cuda.device_count()):
-        if reason := routes.reason_for_torch(torch.device("cuda", index), torch.bfloat16, 0):
+        if reason := reason_for_torch(torch.device("cuda", index), torch.bfloat16):
             rows.append((f"GPU {index}", f"{reason}, so the ops run in PyTorch"))
         else:
-            gpu = hardware.query(index)
+            gpu = hardware_of(index)
             rows.append(
                 (f"GPU {index}", f"{gpu.name}, {gpu.capacity(1)} SMs: the kernels run here")
             )
@@ -103,7 +105,7 @@ def _precompile(options: argparse.Namespace) -> None:
     for text in texts:  # All are checked before any takes seconds to compile.
         try:
             op, args, kwargs = named_calls.parse(text, 1, options.training)
-            routes.explain(op, *args, **kwargs | {"config": None} if "config" in kwargs else kwargs)
+            explain(op, *args, **kwargs | {"config": None} if "config" in kwargs else kwargs)
         except (TypeError, ValueError, RuntimeError) as error:
             sys.exit(f"normfuse cannot precompile {text}: {error}")
     for text in texts:

@@ -1,4 +1,4 @@
-"""`compare`: an op's error and time beside eager PyTorch's and `torch.compile`'s."""
+"""`compare` measures an op's error and time beside eager PyTorch's and `torch.compile`'s."""
 
 import types
 from collections.abc import Callable, Sequence
@@ -7,26 +7,26 @@ from typing import Any, NamedTuple
 
 import torch
 
-from normfuse.heuristics import Explanation
+from normfuse.planning.heuristics import Explanation
 from normfuse.tools.eager import Arguments, Formula
 from normfuse.tools.table import Table
 from normfuse.tools.workload import Workload
 
 
 class Measurement(NamedTuple):
-    """One way of computing a call."""
+    """This is one way of computing a call."""
 
     name: str
     microseconds: float
     error: float
-    """From float64, relative. The largest among the outputs and gradients."""
+    """It is the largest relative distance from float64 among the outputs and gradients."""
     accurate: bool
-    """Whether all of them are within the accuracy rule."""
+    """It says whether all of them are within the accuracy rule."""
 
 
 @dataclass(frozen=True, repr=False)
 class Comparison(Table):
-    """What `compare` measured. `comparison["eager"]` is that row."""
+    """This is what `compare` measured. `comparison["eager"]` is that row."""
 
     title: str
     explanation: Explanation[Any]
@@ -69,13 +69,13 @@ def measurement_cells(rows: Sequence[Measurement], ratio: str) -> list[list[str]
     return cells
 
 
-def title_of(op: Callable[..., Any], workload: Workload) -> str:
+def title_of(op: Callable[..., object], workload: Workload) -> str:
     device = workload.device
     place = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
     return f"{op.__name__}, forward{' and backward' * workload.training}, on {place}"
 
 
-def compare(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparison:
+def compare(op: Callable[..., object], /, *args: object, **kwargs: object) -> Comparison:
     """Measure `op(*args, **kwargs)` beside the same formula in eager and in compiled PyTorch.
 
     If any input requires a gradient, the times and errors include backward. On a GPU the times are
@@ -91,7 +91,7 @@ def compare(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparison:
 
 
 def _compiled(formula: Formula) -> Formula:
-    def call(arguments: Arguments) -> Any:
+    def call(arguments: Arguments) -> object:
         return formula(arguments)
 
     # Dynamo compiles one code object only a few times, and would then run this one eagerly.

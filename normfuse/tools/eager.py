@@ -1,32 +1,43 @@
-"""Each op as one would write it in PyTorch: the rival in a comparison, and in float64 the truth."""
+"""Here is each op as one would write it in PyTorch: the rival, and in float64 the truth."""
 
 import functools
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from normfuse import reference
-from normfuse.activation import Activation
-from normfuse.ops import checks
-from normfuse.ops.attention_call import checked_activations, checked_scale
 from normfuse.ops.gemm import gemm_by_reference
 from normfuse.ops.norms import default_eps
-from normfuse.ops.projection import pack_outputs
-from normfuse.reference import GATED, POINTWISE, Norm
-from normfuse.reference_sequences import Sequences
+from normfuse.ops.steps import checks
+from normfuse.ops.steps.attention_checks import checked_activations, checked_scale
+from normfuse.ops.steps.projection import pack_outputs
+from normfuse.protocol.activation import Activation
+from normfuse.reference import norms as reference
+from normfuse.reference.activations import GATED, POINTWISE, activate, own_pointwise
+from normfuse.reference.norms import Norm
+from normfuse.reference.sequences import Sequences
 
 Arguments = dict[str, Any]
-Formula = Callable[[Arguments], Any]
+Formula = Callable[[Arguments], object]
+
+
+class _Attributes:
+    def __init__(self, values: Arguments) -> None:
+        self.values = values
+
+    def __getattr__(self, name: str) -> Any:
+        return self.values.get(name)
 
 
 def formula(op_name: str, arguments: Arguments) -> Formula:
-    """A function of all the op's arguments, by name. It keeps the offsets of these `arguments`."""
-    given = SimpleNamespace(**arguments)
-    function: Callable[[Any], Any]
+    """Returns a function of all the op's arguments, by name.
+
+    It keeps the offsets of these `arguments`.
+    """
+    given = _Attributes(arguments)
+    function: Callable[[_Attributes], object]
     if op_name in ("gdpa", "flash_norm_attention"):
         sides = _padding(given.q, given.cu_seqlens_q), _padding(given.k, given.cu_seqlens_k)
         function = functools.partial(_attention if op_name == "gdpa" else _normed_attention, sides)
@@ -38,25 +49,17 @@ def formula(op_name: str, arguments: Arguments) -> Formula:
     return lambda arguments: function(_Attributes(arguments))
 
 
-class _Attributes:
-    def __init__(self, values: Arguments) -> None:
-        self.values = values
-
-    def __getattr__(self, name: str) -> Any:
-        return self.values.get(name)
-
-
 def _normalize(z: Tensor, norm: Norm, dtype: torch.dtype, addend: Tensor | None = None) -> Tensor:
     rows, addend = (None if t is None else t.reshape(-1, z.shape[-1]) for t in (z, addend))
     assert rows is not None
     return reference.normalize(rows, norm, dtype, addend).view(z.shape)
 
 
-def _norm_of(given: Any) -> Norm:
+def _norm_of(given: _Attributes) -> Norm:
     return Norm(given.norm, given.norm_weight, given.norm_bias, given.eps)
 
 
-def _linear_norm(given: Any) -> Any:
+def _linear_norm(given: _Attributes) -> object:
     product = F.linear(given.x, given.weight, given.bias)
     z = reference.add(product, given.residual)
     y = _normalize(z, _norm_of(given), given.out_dtype or product.dtype, given.post_residual)
@@ -64,13 +67,13 @@ def _linear_norm(given: Any) -> Any:
 
 
 def _pointwise(activation: str | Activation, u: Tensor) -> Tensor:
-    """Not by way of a key, whose lookup would break the compiled rival's graph."""
+    """It avoids the key, whose lookup would break the compiled rival's graph."""
     if isinstance(activation, Activation):
-        return reference.own_pointwise(activation).forward(u)
+        return own_pointwise(activation).forward(u)
     return POINTWISE[activation].forward(u)
 
 
-def _project(given: Any, z: Tensor, weight: Any, bias: Any) -> Any:
+def _project(given: _Attributes, z: Tensor, weight: Any, bias: Any) -> object:
     is_tuple = isinstance(weight, (tuple, list))
     weights, biases = (weight, bias or [None] * len(weight)) if is_tuple else ([weight], [bias])
     name = given.activation if isinstance(given.activation, str) else "identity"
@@ -78,24 +81,24 @@ def _project(given: Any, z: Tensor, weight: Any, bias: Any) -> Any:
     rounded = h.to(checks.Inputs(given.x).dtype)
     products = [F.linear(rounded, w, b) for w, b in zip(weights, biases, strict=True)]
     if name in GATED:
-        ys = reference.activate(name, products)
+        ys = activate(name, products)
     else:
         ys = [_pointwise(given.activation or name, u).to(u.dtype) for u in products]
     extras = z if given.return_prenorm else None, h if given.return_normed else None
     return pack_outputs(weight, name, ys, *extras)
 
 
-def _chain(given: Any) -> Any:
+def _chain(given: _Attributes) -> object:
     z = reference.add(F.linear(given.x, given.weight1, given.bias1), given.residual)
     return _project(given, z, given.weight2, given.bias2)
 
 
-def _gemm(given: Any) -> Any:
+def _gemm(given: _Attributes) -> object:
     arguments = {name: value for name, value in given.values.items() if name != "config"}
     return gemm_by_reference(**arguments)
 
 
-_AROUND_A_GEMM: dict[str, Callable[[Any], Any]] = {
+_AROUND_A_GEMM: dict[str, Callable[[_Attributes], object]] = {
     "linear_norm": _linear_norm,
     "norm_linear": lambda given: _project(given, given.x, given.weight, given.bias),
     "linear_norm_linear": _chain,
@@ -103,7 +106,7 @@ _AROUND_A_GEMM: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def _standalone_norm(kind: str, eps: float, given: Any) -> Tensor:
+def _standalone_norm(kind: str, eps: float, given: _Attributes) -> Tensor:
     shape, x = given.normalized_shape, given.x
     weight, bias = (None if t is None else t.flatten() for t in (given.weight, given.bias))
     rows = x.flatten(-1 if isinstance(shape, int) else -len(shape))
@@ -111,7 +114,7 @@ def _standalone_norm(kind: str, eps: float, given: Any) -> Tensor:
 
 
 class _Padding(NamedTuple):
-    """Between jagged rows and `[B, longest]` places. An index of -1 is a gap."""
+    """It maps between jagged rows and `[B, longest]` places. An index of -1 is a gap."""
 
     rows: Tensor
     places: Tensor
@@ -147,7 +150,7 @@ def _padding(tensor: Tensor, offsets: Tensor | None) -> _Padding | None:
 _Sides = tuple[_Padding | None, _Padding | None]
 
 
-def _attention(sides: _Sides, given: Any, q: Tensor | None = None) -> Tensor:
+def _attention(sides: _Sides, given: _Attributes, q: Tensor | None = None) -> Tensor:
     (queries, keys), q = sides, given.q if q is None else q
     heads, head_size = q.shape[-2:]
     names = checked_activations(given.activation, heads)
@@ -161,19 +164,20 @@ def _attention(sides: _Sides, given: Any, q: Tensor | None = None) -> Tensor:
     if names == "softmax":
         if keys:  # Not -inf: a sequence may have no keys, and its padding values are zero anyway.
             scores = scores.masked_fill(keys.rows[:, None, None] < 0, torch.finfo(scores.dtype).min)
-        weights = scores.softmax(-1)
+        p = scores.softmax(-1)
     elif isinstance(given.activation, (tuple, list)):
         each = enumerate(given.activation)
-        weights = torch.stack([_pointwise(one, scores[:, h]) for h, one in each], 1)
+        p = torch.stack([_pointwise(one, scores[:, h]) for h, one in each], 1)
     else:
-        weights = _pointwise(given.activation, scores)
-    out = torch.einsum("bhqk,bkhd->bqhd", weights, v)
+        p = _pointwise(given.activation, scores)
+    out = torch.einsum("bhqk,bkhd->bqhd", p, v)
     return queries.unpad(out) if queries else out
 
 
-def _normed_attention(sides: _Sides, given: Any) -> Tensor:
+def _normed_attention(sides: _Sides, given: _Attributes) -> Tensor:
     q, before = given.q, Norm("layer", given.ln_weight, given.ln_bias, given.eps)
-    outside = sides[0].places[:, None, None] < 0 if sides[0] else None
+    queries, _ = sides
+    outside = queries.places[:, None, None] < 0 if queries else None
     q = q if outside is None else torch.where(outside, 0, q)
     u = _normalize(q.flatten(-2), before, q.dtype).view(q.shape)
     attended, after = _attention(sides, given, u), Norm("rms", given.rms_weight, None, given.eps)

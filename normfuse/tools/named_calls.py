@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from normfuse.config import AttentionConfig, GemmConfig
 from normfuse.ops.attention import flash_norm_attention, gdpa
 from normfuse.ops.linear_norm import linear_norm
 from normfuse.ops.linear_norm_linear import linear_norm_linear
 from normfuse.ops.norm_linear import norm_linear
 from normfuse.ops.norms import layer_norm, rms_norm
+from normfuse.protocol.config import AttentionConfig, GemmConfig
 
 _LINEAR_OPS = linear_norm, norm_linear, linear_norm_linear
 _OPS: dict[str, Any] = {
@@ -26,7 +26,7 @@ _DTYPES |= {"int32": torch.int32, "int64": torch.int64}
 
 
 def parse(text: str, rows: int, training: bool) -> tuple[Callable[..., Any], list[Any], Any]:
-    """The op and its arguments, as `meta` tensors, with `rows` for each `M`."""
+    """Returns the op and its arguments, as `meta` tensors, with `rows` for each `M`."""
     try:
         call = ast.parse(text.strip(), mode="eval").body
     except SyntaxError as error:

@@ -1,4 +1,4 @@
-"""`precompile`: runs a call on tensors without data, as if on a GPU, to find its kernels."""
+"""`precompile` runs a call on tensors without data, as if on a GPU, to find its kernels."""
 
 import importlib.metadata
 import shutil
@@ -11,34 +11,39 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from normfuse import hardware, jit
-from normfuse.kernels import cubin
-from normfuse.ops import registration, replay
+from normfuse.compat.torch_private import tree_leaves, tree_map_only
+from normfuse.launch.devices import IMAGINED
+from normfuse.launch.start import recording
+from normfuse.ops.dispatch.pretending import RunningOn
+from normfuse.runtime import cubin
 
 
 @dataclass(frozen=True)
 class CompiledKernel:
-    """One kernel that a call needs."""
+    """This is one kernel that a call needs."""
 
     description: str
     spilled_bytes: int
-    """Each thread's local memory. Any at all slows a kernel, and smaller tiles may cure it."""
+    """This is each thread's local memory.
+
+    Any at all slows a kernel, and smaller tiles may cure it.
+    """
     cubin: bytes = field(repr=False)
 
     def sass(self) -> str:
-        """The machine code, by `nvdisasm`."""
+        """Returns the machine code, by `nvdisasm`."""
         with tempfile.TemporaryDirectory(prefix="normfuse-") as folder:
             path = Path(folder, "kernel.cubin")
             path.write_bytes(self.cubin)
             return subprocess.check_output([_disassembler(), "--print-code", path], text=True)
 
 
-def precompile(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[CompiledKernel]:
-    """Put the kernels that `op(*args, **kwargs)` needs in the cache, and return them. Needs no GPU.
+def precompile(
+    op: Callable[..., object], /, *args: object, **kwargs: object
+) -> list[CompiledKernel]:
+    """Put the kernels that `op(*args, **kwargs)` needs in the cache, and return them. It needs no
+    GPU.
 
     Only the tensors' shapes, strides and dtypes count, so they may be on the `meta` device. If any
     requires a gradient, the kernels are those of a training step. `op` may also be a function or
@@ -49,13 +54,13 @@ def precompile(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Com
     if not callable(op):
         raise TypeError(f"op is a {type(op).__name__}; it must be an op, a function or a module")
     args, kwargs = tree_map_only(Tensor, _without_data, (args, kwargs))
-    with replay.recording(dry=True) as launches, torch.autograd.set_multithreading_enabled(False):
+    with recording(dry=True) as launches, torch.autograd.set_multithreading_enabled(False):
         for device in _devices():
-            with _RunningOps(device):
+            with RunningOn(device):
                 _differentiate(op(*args, **kwargs))
     kernels = {kernel.spec: kernel for kernel, _ in launches}.values()
     for kernel in kernels:
-        jit.save(kernel)
+        kernel.save()
     return [
         CompiledKernel(str(each.spec), cubin.stack_bytes(each.code), cubin.extract(each.code))
         for each in kernels
@@ -72,10 +77,10 @@ def _without_data(tensor: Tensor) -> Tensor:
 def _devices() -> list[torch.device]:
     present = range(torch.cuda.device_count())
     hoppers = [index for index in present if torch.cuda.get_device_capability(index) == (9, 0)]
-    return [torch.device("cuda", index) for index in hoppers or hardware.IMAGINED]
+    return [torch.device("cuda", index) for index in hoppers or IMAGINED]
 
 
-def _differentiate(result: Any) -> None:
+def _differentiate(result: object) -> None:
     outputs = [t for t in tree_leaves(result) if isinstance(t, Tensor) and t.grad_fn]
     if outputs:
         leaves = list(_leaves(outputs))
@@ -93,36 +98,6 @@ def _leaves(outputs: list[Tensor]) -> Iterator[Tensor]:
             pending += (following for following, _ in node.next_functions)
             if hasattr(node, "variable"):
                 yield node.variable
-
-
-class _RunningOps(TorchDispatchMode):
-    """On `meta` tensors, PyTorch would run an op's fake, which launches nothing."""
-
-    def __init__(self, device: torch.device) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._device = device
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op not in registration.implementations:
-            return op(*args, **(kwargs or {}))
-        with self, _Pretending(self._device):
-            return registration.implementations[op](*args, **(kwargs or {}))
-
-
-class _Pretending(TorchFunctionMode):
-    """Tensors say that they are on `device`, and those that are made there land on `meta`."""
-
-    def __init__(self, device: torch.device) -> None:
-        super().__init__()
-        self._device = device
-
-    def __torch_function__(self, call: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if call == Tensor.device.__get__:
-            return self._device
-        if call == Tensor.get_device:
-            return self._device.index
-        args, kwargs = tree_map_only(torch.device, lambda _: "meta", (args, kwargs or {}))
-        return call(*args, **kwargs)
 
 
 def _disassembler() -> str:

@@ -1,7 +1,9 @@
-"""A small table that prints as text, and renders as HTML in a notebook."""
+"""This is a small table that prints as text, and renders as HTML in a notebook."""
 
 import html
 from collections.abc import Sequence
+
+from normfuse.compiler.text_table import aligned
 
 
 class Table:
@@ -9,7 +11,7 @@ class Table:
         raise NotImplementedError
 
     def _cells(self) -> Sequence[Sequence[str]]:
-        """The heading, then the rows."""
+        """Returns the heading, then the rows."""
         raise NotImplementedError
 
     def __repr__(self) -> str:
@@ -21,8 +23,3 @@ class Table:
             tag = "td" if index else "th"
             lines.append(f"<tr>{''.join(f'<{tag}>{html.escape(c)}</{tag}>' for c in row)}</tr>")
         return "\n".join([*lines, "</table>"])
-
-
-def aligned(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

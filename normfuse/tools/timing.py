@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping
 
 import torch
 
+from normfuse.compat.torch_private import keep_gpu_busy
+
 Contender = Callable[[int], object]
 """Takes the number of the call, with which it picks one of several copies of its inputs."""
 
@@ -17,7 +19,7 @@ _ENOUGH_SECONDS = 0.5
 
 
 def device_times(contenders: Mapping[str, Contender]) -> dict[str, float]:
-    """Median microseconds per call, from CUDA events.
+    """Returns median microseconds per call, from CUDA events.
 
     The contenders take turns in shuffled order, so that all meet the same clocks and neighbours.
     Each round is queued behind a spinning kernel, which keeps the host's time out of the figures.
@@ -29,7 +31,7 @@ def device_times(contenders: Mapping[str, Contender]) -> dict[str, float]:
     for turn in range(_MOST_ROUNDS):
         if turn >= _FEWEST_ROUNDS and time.perf_counter() > deadline:
             break
-        torch.cuda._sleep(int(_CYCLES_PER_SECOND * (1.5 * host_seconds + 0.003)))
+        keep_gpu_busy(int(_CYCLES_PER_SECOND * (1.5 * host_seconds + 0.003)))
         spans = {}
         for name in random.Random(turn).sample(names, len(names)):
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
@@ -55,7 +57,7 @@ def _host_seconds(contender: Contender) -> float:
 def wall_times(
     contenders: Mapping[str, Contender], calls: int = 500, on_gpu: bool = True
 ) -> dict[str, float]:
-    """Median microseconds per call in a Python loop, the host's share included."""
+    """Returns median microseconds per call in a Python loop, the host's share included."""
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     synchronize: Callable[[], None] = torch.cuda.synchronize if on_gpu else lambda: None
     for _ in range(9):

@@ -1,4 +1,4 @@
-"""`tune`: replaces the cost model's choices for one call with measured ones."""
+"""`tune` replaces the cost model's choices for one call with measured ones."""
 
 import json
 import sys
@@ -10,10 +10,14 @@ from typing import Any
 
 import torch
 
-from normfuse import tuned
-from normfuse.heuristics import Explanation
-from normfuse.ops import replay, routes
+from normfuse.launch.start import recording
+from normfuse.ops.dispatch import replay
+from normfuse.ops.dispatch.explaining import explain
+from normfuse.planning import tuned
+from normfuse.planning.heuristics import Explanation
+from normfuse.runtime.compiling import Spec
 from normfuse.tools.compare import Measurement, measurement_cells, title_of
+from normfuse.tools.eager import Arguments, Formula
 from normfuse.tools.table import Table
 from normfuse.tools.workload import Workload
 
@@ -24,14 +28,14 @@ _lock = threading.Lock()
 
 @dataclass(frozen=True, repr=False)
 class Tuning(Table):
-    """What `tune` measured. The first of `rows` is the heuristics' choice."""
+    """This is what `tune` measured. The first of `rows` is the heuristics' choice."""
 
     title: str
     explanation: Explanation[Any]
-    """How the call runs from now on."""
+    """It says how the call runs from now on."""
     rows: tuple[Measurement, ...]
     speedup: float
-    """Of the call as it is now, over the heuristics' choice."""
+    """It is that of the call as it is now, over the heuristics' choice."""
 
     def _caption(self) -> str:
         return f"{self.title}: {self.speedup:.2f}× as fast. {self.explanation}"
@@ -40,7 +44,7 @@ class Tuning(Table):
         return measurement_cells(self.rows, "× untuned")
 
 
-def tune(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tuning:
+def tune(op: Callable[..., object], /, *args: object, **kwargs: object) -> Tuning:
     """Time the candidate configurations of `op(*args, **kwargs)`, and keep the fastest.
 
     Each candidate is compiled, which takes seconds, and must pass the accuracy rule. If any input
@@ -63,7 +67,7 @@ def tune(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tuning:
             tuned.store(question, answer)
         tuned.forget_plans()
         replay.forget()
-    explanation = routes.explain(op, *args, **kwargs)
+    explanation = explain(op, *args, **kwargs)
     return Tuning(title_of(op, workload), explanation, tuple(search.rows), search.speedup)
 
 
@@ -77,8 +81,8 @@ class _Search:
         self.rows: list[Measurement] = []
         self.speedup = 1.0
 
-    def _under(self, answers: dict[tuned.Question, tuned.Answer]) -> Callable[[Any], Any]:
-        def call(arguments: Any) -> Any:
+    def _under(self, answers: dict[tuned.Question, tuned.Answer]) -> Formula:
+        def call(arguments: Arguments) -> object:
             if self._experiment.answers != answers:
                 self._experiment.answers.clear()
                 self._experiment.answers.update(answers)
@@ -86,8 +90,8 @@ class _Search:
 
         return call
 
-    def _kernels(self, answers: dict[tuned.Question, tuned.Answer]) -> tuple[Any, ...]:
-        with replay.recording() as launches:
+    def _kernels(self, answers: dict[tuned.Question, tuned.Answer]) -> tuple[Spec, ...]:
+        with recording() as launches:
             self._workload.run(self._under(answers))
         return tuple(kernel.spec for kernel, _ in launches)
 
@@ -112,8 +116,13 @@ class _Search:
         self._experiment.answers.clear()
         self._experiment.answers.update(self._answers)
 
-    def _ratio(self, held: dict[Any, Any], question: tuned.Question, answer: tuned.Answer) -> float:
-        """The time with this answer over that without, measured side by side."""
+    def _ratio(
+        self,
+        held: dict[tuned.Question, tuned.Answer],
+        question: tuned.Question,
+        answer: tuned.Answer,
+    ) -> float:
+        """Returns the time with this answer over that without, measured side by side."""
         answers, name = held | {question: answer}, f"{_label(question)}: {answer or 'split'}"
         if (kernels := self._kernels(answers)) in self._tried:
             return 1

@@ -1,31 +1,37 @@
-"""One call of an op, ready to be run again and again, and to be judged by the accuracy rule."""
+"""This is one call of an op, ready to be run again and again, and to be judged by the accuracy
+rule.
+"""
 
 import functools
 import inspect
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from normfuse.ops import registration, routes
+from normfuse.compat.torch_private import tree_leaves, tree_map_only
+from normfuse.ops.dispatch import registration
+from normfuse.ops.dispatch.explaining import explain
 from normfuse.tools import eager, timing
 from normfuse.tools.eager import Arguments, Formula
 
 
 class Accuracy(NamedTuple):
     error: float
-    """The largest among the outputs and gradients, as a share of the true value's norm."""
+    """It is the largest among the outputs and gradients, as a share of the true value's norm.
+    """
     is_within_rule: bool
 
 
 class Workload:
-    """With gradients if any input requires one. The caller's tensors are never touched."""
+    """It has gradients if any input requires one. The caller's tensors are never touched."""
 
-    def __init__(self, op: Callable[..., Any], args: Sequence[Any], kwargs: Arguments) -> None:
-        self.explanation = routes.explain(op, *args, **kwargs)
+    def __init__(
+        self, op: Callable[..., object], args: Sequence[object], kwargs: Arguments
+    ) -> None:
+        self.explanation = explain(op, *args, **kwargs)
         call = inspect.signature(op).bind(*args, **kwargs)
         call.apply_defaults()
         given = dict(call.arguments)
@@ -44,7 +50,7 @@ class Workload:
         return converted.requires_grad_(self.training and tensor.requires_grad)
 
     def run(self, function: Formula, arguments: Arguments | None = None) -> list[Tensor]:
-        """The outputs, followed by the gradients."""
+        """Returns the outputs, followed by the gradients."""
         arguments = arguments or self._arguments
         outputs = _tensors(function(arguments))
         if not self.training:
@@ -64,7 +70,7 @@ class Workload:
         return [*(output.detach() for output in outputs), *grads]
 
     def times(self, functions: dict[str, Formula]) -> dict[str, float]:
-        """Microseconds for each."""
+        """Returns microseconds for each."""
 
         def call(function: Formula, _: int) -> None:
             self.run(function)
@@ -87,7 +93,7 @@ class Workload:
 
     @functools.cached_property
     def _truth(self) -> list[tuple[Tensor, float, float]]:
-        """Each true result, with how far off it may be as a whole and in any row."""
+        """This is each true result, with how far off it may be as a whole and in any row."""
         rounded = self.run(self.eager)
         wide = tree_map_only(Tensor, lambda t: self._leaf(t, torch.float64), self._arguments)
         wide = tree_map_only(torch.dtype, lambda _: torch.float64, wide)
@@ -98,7 +104,7 @@ class Workload:
         return truth
 
 
-def _tensors(tree: Any) -> list[Tensor]:
+def _tensors(tree: object) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 

@@ -10,9 +10,9 @@ from torch.utils._pytree import tree_leaves
 import normfuse
 from examples import adaln
 from normfuse import GemmConfig
-from normfuse.ops.unfold import unfold
-from normfuse.reference import Norm
-from tests import harness
+from normfuse.ops.steps.unfold import unfold
+from normfuse.reference.norms import Norm
+from tests.support import harness
 
 
 class Call(NamedTuple):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests import harness, random_cases
+from tests.support import harness, random_cases
 
 
 @pytest.mark.parametrize("family", random_cases.FAMILIES, ids=str)

@@ -12,9 +12,9 @@ import torch
 
 import normfuse
 from examples import adaln
-from normfuse import cache, jit
-from normfuse.ops import attention_launch, gemm_launch, replay, rowwise
-from tests import formulas, harness
+from normfuse.ops.dispatch import replay
+from normfuse.runtime import cache, jit
+from tests.support import formulas, harness
 
 
 def host_bytes():
@@ -48,7 +48,7 @@ def test_ten_thousand_calls_with_varying_rows_leak_nothing():
         gc.collect()
         ctypes.CDLL(None).malloc_trim(0)
         torch.cuda.empty_cache()
-        return host_bytes(), torch.cuda.memory_allocated(), len(jit._loaded)
+        return host_bytes(), torch.cuda.memory_allocated(), len(jit.known_kernels())
 
     for rows in range(1, 20000):  # cuBLAS remembers thousands of shapes. That is not our leak.
         x[:rows] @ weight
@@ -60,12 +60,7 @@ def test_ten_thousand_calls_with_varying_rows_leak_nothing():
     assert host < 2 << 20 and device == kernels == 0
 
 
-def test_four_threads_on_a_cold_cache(tmp_path, monkeypatch):
-    monkeypatch.undo()  # The spies stand in front of caches that must be cold too.
-    monkeypatch.setenv("NORMFUSE_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(jit, "_loaded", {})
-    for module in (attention_launch, gemm_launch, rowwise):
-        module._prepare.cache_clear()
+def test_four_threads_on_a_cold_cache(cache_folder):
     calls = [
         (normfuse.linear_norm, harness.linear_norm_inputs("cuda", 999, 72, 200)),
         (normfuse.norm_linear, harness.norm_linear_inputs("cuda", 999, 72, 200)),

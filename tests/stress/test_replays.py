@@ -5,8 +5,8 @@ import time
 import pytest
 import torch
 
-from tests import harness
 from tests.stress.kernels import CALLS
+from tests.support import harness
 
 _REPLAYS, _BATCH, _PATIENCE_SECONDS = 100_000, 500, 20
 

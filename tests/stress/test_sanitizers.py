@@ -9,14 +9,14 @@ from tests.stress.kernels import CALLS
 # Two or three clusters stand in for the whole GPU, so that each takes many tiles of a small input.
 _PROGRAM = """
 import dataclasses, sys, torch
-from normfuse import hardware
-from normfuse.ops import replay
+from normfuse.launch import devices
+from normfuse.launch.start import recording
 from tests.stress.kernels import CALLS
 
-small = dataclasses.replace(hardware.query(0), resident_clusters=(8, 4, 2, 2, 2, 2, 2, 2))
-hardware.query = lambda _: small
+small = dataclasses.replace(devices.hardware_of(0), resident_clusters=(8, 4, 2, 2, 2, 2, 2, 2))
+devices.hardware_of_stream = lambda *_: small
 for name, call in CALLS.items():
-    with replay.recording() as launches:
+    with recording() as launches:
         assert all(result.isfinite().all() for result in call.prepare(1333)())
     assert launches
     print("Ran", name)

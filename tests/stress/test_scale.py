@@ -8,8 +8,8 @@ import torch
 import normfuse
 from examples import adaln
 from normfuse.tools.timing import device_times
-from tests import harness
 from tests.stress.kernels import Call
+from tests.support import harness
 
 _ROWS = 262144
 

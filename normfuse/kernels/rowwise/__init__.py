@@ -1,1 +1,1 @@
-"""Memory-bound kernels that work on whole rows, outside any GEMM."""
+"""These memory-bound kernels work on whole rows, outside any GEMM."""

@@ -1,34 +1,28 @@
-"""What the row-wise kernels share: their launch, and each thread's part of a row."""
+"""The row-wise kernels share their launch, and each thread's part of a row."""
 
-import typing
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64
 from cutlass.cute.runtime import make_fake_stream, make_fake_tensor
 
-from normfuse.kernels.control import only_if
-from normfuse.kernels.fragment import DTYPES
+from normfuse.kernels.common.control import only_if
+from normfuse.kernels.common.fragment import DTYPES
 from normfuse.kernels.rowwise.spec import RowwiseSpec
+from normfuse.kernels.rowwise.tensors import axes_of
 
 # Enough for a full SM of small blocks. Left out, the DSL asks a driver, which may not be there.
 _SHARED_MEMORY_PERCENT = 14
 
 Vector: TypeAlias = cute.TensorSSA
-"""The `spec.vector` consecutive elements of one access."""
-
-Matrix: TypeAlias = Annotated[cute.Tensor, "rows", "columns"]
-PerColumn: TypeAlias = Annotated[cute.Tensor, "columns"]
-PerRow: TypeAlias = Annotated[cute.Tensor, "rows"]
-PerSlot: TypeAlias = Annotated[cute.Tensor, "slots", "columns"]
+"""It holds the `spec.vector` consecutive elements of one access."""
 
 
 class RowwiseKernel:
-    """A subclass names its `Tensors`, of which the first is a `Matrix`, and writes `run`."""
+    """A subclass writes `run`, which gets the tensors in the record of `spec.dtypes`."""
 
-    Tensors: ClassVar[type[Any]]
     takes_any_strides: ClassVar[bool] = False
 
     def __init__(self, spec: RowwiseSpec) -> None:
@@ -37,14 +31,11 @@ class RowwiseKernel:
     def run(self, tensors: Any, eps: Float32) -> None:
         raise NotImplementedError
 
-    def fake_arguments(self) -> tuple[Any, ...]:
+    def fake_arguments(self) -> tuple[object, ...]:
         spec = self.spec
         sizes = {"rows": cute.sym_int32(), "slots": cute.sym_int32(), "columns": spec.width}
 
-        def fake(hint: Any, dtype: str) -> cute.Tensor:
-            axes = (
-                hint if hasattr(hint, "__metadata__") else typing.get_args(hint)[0]
-            ).__metadata__
+        def fake(axes: tuple[str, ...], dtype: str) -> cute.Tensor:
             shape = tuple(sizes[axis] for axis in axes)
             if axes[-1] == "rows" or (spec.vector == 1 and self.takes_any_strides):
                 return make_fake_tensor(DTYPES[dtype], shape, tuple(cute.sym_int64() for _ in axes))
@@ -53,10 +44,10 @@ class RowwiseKernel:
             pitches = [cute.sym_int64(divisibility=divisibility) for _ in axes[:-1]]
             return make_fake_tensor(DTYPES[dtype], shape, (*pitches, 1), assumed_align=alignment)
 
-        hints = typing.get_type_hints(self.Tensors, include_extras=True).values()
-        tensors = tuple(d and fake(hint, d) for hint, d in zip(hints, spec.dtypes, strict=True))
+        pairs = zip(axes_of(type(spec.dtypes)), spec.dtypes, strict=True)
+        on_device, *others = (dtype and fake(axes, dtype) for axes, dtype in pairs)
         stream = make_fake_stream(use_tvm_ffi_env_stream=True)
-        return tensors[0], tensors, Float32(0), Int32(0), stream
+        return on_device, (on_device, *others), Float32(0), Int32(0), stream
 
     @cute.jit(preprocess=False)
     def __call__(
@@ -77,11 +68,11 @@ class RowwiseKernel:
     def normfuse_rowwise(self, tensors: Any, eps: Float32) -> None:
         # The launch overlaps the end of the kernel before it, which may still be using the tensors.
         cute.arch.griddepcontrol_wait()
-        self.run(self.Tensors(*tensors), eps)
+        self.run(type(self.spec.dtypes)(*tensors), eps)
 
 
 class Access:
-    """One vector's worth of columns, which may lie past the end of the row."""
+    """This is one vector's worth of columns, which may lie past the end of the row."""
 
     def __init__(self, length: int, column: Int32, inside: Boolean | bool) -> None:
         self._length, self.inside = length, inside
@@ -96,7 +87,7 @@ class Access:
         return cute.make_tensor(row.iterator + offset * row.stride[0], (self._length,))
 
     def load(self, row: cute.Tensor) -> Vector:
-        """In the row's own dtype. Past the end, a copy of its start: see `masked`."""
+        """Loads in the row's own dtype. Past the end it copies the start: see `masked`."""
         registers = cute.make_rmem_tensor((self._length,), row.element_type)
         cute.autovec_copy(self.view(row), registers)
         return registers.load()
@@ -114,7 +105,7 @@ class Access:
 
 
 class RowPart:
-    """Which row a thread works on, and its accesses, interleaved with those of the others."""
+    """It gives a thread's row, and its accesses, interleaved with those of the others."""
 
     def __init__(self, spec: RowwiseSpec) -> None:
         self._spec, spread = spec, spec.spread
@@ -126,7 +117,9 @@ class RowPart:
         self.span = spread.peers * spread.row_threads * spec.vector
 
     def access(self, left: Int32 | int, batch: int = 1) -> Access:
-        """The thread's share of the `span` columns from `left` on, in a loop by `batch` spans."""
+        """Returns the thread's share of the `span` columns from `left` on, in a loop by `batch`
+        spans.
+        """
         width, column = self._spec.width, left + self.rank * self._spec.vector
         whole = width % (batch * self.span) == 0 or (
             isinstance(left, int) and left + self.span <= width
@@ -138,6 +131,6 @@ class RowPart:
 
 
 def total(vectors: Sequence[Vector]) -> Float32:
-    """The sum of all elements."""
+    """Returns the sum of all elements."""
     chains = sum(vectors[1:], vectors[0])
     return sum((chains[i] for i in range(1, cute.size(chains.shape))), chains[0])

@@ -8,49 +8,30 @@ powers of two that keep each row's products within its narrow range.
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32
 
-from normfuse.kernels.control import Variable, only_if, runtime_range
-from normfuse.kernels.fragment import widen
-from normfuse.kernels.rowwise.base import (
-    Access,
-    Matrix,
-    PerColumn,
-    PerRow,
-    RowPart,
-    RowwiseKernel,
-    Vector,
-    total,
-)
+from normfuse.kernels.common.control import Variable, only_if, runtime_range
+from normfuse.kernels.common.fragment import widen
+from normfuse.kernels.rowwise.base import Access, RowPart, RowwiseKernel, Vector, total
+from normfuse.kernels.rowwise.tensors import FoldTensors
 
 _EXPONENT_BITS = 0x7F800000
 _LEAST_SCALE = 2.0**-100
 _ACCESSES_IN_FLIGHT = 4
 
 
-class Kernel(RowwiseKernel):
+class FoldKernel(RowwiseKernel):
     takes_any_strides = True
 
-    class Tensors(NamedTuple):
-        weight: Matrix
-        bias: PerRow | None
-        norm_weight: PerColumn | None
-        norm_bias: PerColumn | None
-        folded: Matrix | None
-        sums: PerRow | None
-        scales: PerRow | None
-        offsets: PerRow | None
-
-    def run(self, tensors: Tensors, eps: Float32) -> None:
+    def run(self, tensors: FoldTensors[cute.Tensor], eps: Float32) -> None:
         part = RowPart(self.spec)
         row = cutlass.min(part.block_top + part.row_in_block, tensors.weight.shape[0] - 1)
 
         def weights() -> Iterator[tuple[Access, Vector, Vector]]:
-            """One pass over the row: each access, its weights, and those times `norm_weight`."""
+            """Yields each access of the row, its weights, and those times `norm_weight`."""
             batch = min(_ACCESSES_IN_FLIGHT, -(-self.spec.width // part.span))
             for left in runtime_range(0, self.spec.width, batch * part.span):
                 accesses = [part.access(left + n * part.span, batch) for n in range(batch)]

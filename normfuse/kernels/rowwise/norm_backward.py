@@ -1,30 +1,21 @@
-"""A standalone norm's backward, with the same inputs and outputs as the `NormBackward` fusion.
+"""This is a standalone norm's backward, with the same inputs and outputs as the `NormBackward`
+fusion.
 
 The kernel is persistent: each thread keeps its columns from row to row, so the gradients of the
 norm's parameters add up in its registers. Without `rstd`, the statistics are computed again.
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32
 
-from normfuse.kernels.control import Variable, only_if, runtime_range
-from normfuse.kernels.fragment import widen
-from normfuse.kernels.norm import input_gradient
-from normfuse.kernels.reduce import BlockReduction
-from normfuse.kernels.rowwise.base import (
-    Matrix,
-    PerColumn,
-    PerRow,
-    PerSlot,
-    RowPart,
-    RowwiseKernel,
-    Vector,
-    total,
-)
+from normfuse.kernels.common.control import Variable, only_if, runtime_range
+from normfuse.kernels.common.fragment import widen
+from normfuse.kernels.common.norm import input_gradient
+from normfuse.kernels.common.reduce import BlockReduction
+from normfuse.kernels.rowwise.base import RowPart, RowwiseKernel, Vector, total
 from normfuse.kernels.rowwise.spec import RowwiseSpec
 from normfuse.kernels.rowwise.staging import RowStages
 from normfuse.kernels.rowwise.statistics import (
@@ -34,28 +25,13 @@ from normfuse.kernels.rowwise.statistics import (
     sample_columns,
     statistics_of,
 )
+from normfuse.kernels.rowwise.tensors import NormBackwardTensors
 
 
-class Kernel(RowwiseKernel):
-    class Tensors(NamedTuple):
-        saved: Matrix
-        grad: Matrix
-        grad_normed: Matrix | None
-        grad_prenorm: Matrix | None
-        rstd: PerRow | None
-        mean: PerRow | None
-        weight: PerColumn | None
-        bias: PerColumn | None
-        grad_z: Matrix | None
-        rounded_grad_z: Matrix | None
-        normed: Matrix | None
-        grad_weight: PerSlot | None
-        grad_bias: PerSlot | None
-
-    def run(self, tensors: Tensors, eps: Float32) -> None:
+class NormBackwardKernel(RowwiseKernel):
+    def run(self, tensors: NormBackwardTensors[cute.Tensor], eps: Float32) -> None:
         spec, part, rows = self.spec, RowPart(self.spec), tensors.saved.shape[0]
-        inputs = tensors.saved, tensors.grad, tensors.grad_normed, tensors.grad_prenorm
-        stages = RowStages(spec, part, [matrix for matrix in inputs if matrix is not None])
+        stages = RowStages(spec, part, tensors.streamed)
         worker = _Worker(spec, tensors, part, stages)
 
         def row_of(turn: Int32 | int) -> Int32:
@@ -65,11 +41,11 @@ class Kernel(RowwiseKernel):
             # Threads past the last row repeat it, as the reductions need them, but add nothing up.
             return cutlass.min(row_of(turn), rows - 1)
 
-        for turn in range(stages.depth - 1):
+        for turn in range(stages.slot_count - 1):
             stages.request(turn, clamped(turn))
         coming = [Variable(value) for value in worker.row_scalars(clamped(0))]
         for turn in runtime_range(0, (rows - 1 - part.block_top) // part.grid_rows + 1):
-            stages.request(turn + stages.depth - 1, clamped(turn + stages.depth - 1))
+            stages.request(turn + stages.slot_count - 1, clamped(turn + stages.slot_count - 1))
             scalars = [Float32(variable.value) for variable in coming]
             for variable, value in zip(coming, worker.row_scalars(clamped(turn + 1)), strict=True):
                 variable.value = value
@@ -81,10 +57,14 @@ class Kernel(RowwiseKernel):
 
 
 class _Worker:
-    """One thread's columns, from row to row."""
+    """It takes one thread's columns from row to row."""
 
     def __init__(
-        self, spec: RowwiseSpec, tensors: Kernel.Tensors, part: RowPart, stages: RowStages
+        self,
+        spec: RowwiseSpec,
+        tensors: NormBackwardTensors[cute.Tensor],
+        part: RowPart,
+        stages: RowStages,
     ) -> None:
         self._spec, self._tensors, self._accesses, self._stages = spec, tensors, list(part), stages
         spread = spec.spread
@@ -99,7 +79,10 @@ class _Worker:
             self._held_weights = [widen(access.load(tensors.weight)) for access in part]
 
     def row_scalars(self, row: Int32) -> list[cutlass.Numeric]:
-        """The saved statistics, or else the samples for a pivot. They are read a turn ahead."""
+        """Returns the saved statistics, or else the samples for a pivot.
+
+        They are read a turn ahead.
+        """
         tensors = self._tensors
         if tensors.rstd is None:
             return [tensors.saved[row, column] for column in sample_columns(self._spec)]
@@ -108,7 +91,7 @@ class _Worker:
     def _pass(
         self, turn: Int32, row: Int32, pivot: Float32 | None
     ) -> Iterator[tuple[Vector, Vector, Vector | float]]:
-        """For each access: the saved values minus the pivot, their gradient, and the weight."""
+        """Yields each access's saved values minus the pivot, their gradient, and the weight."""
         tensors = self._tensors
         for index, access in enumerate(self._accesses):
             saved = widen(self._stages.load(tensors.saved, index, turn, row))
@@ -130,7 +113,8 @@ class _Worker:
     ) -> None:
         spec, tensors, known = self._spec, self._tensors, self._tensors.rstd is not None
         if known:
-            pivot = scalars[1] if len(scalars) > 1 else None
+            saved_rstd, *saved_mean = scalars
+            pivot = next(iter(saved_mean), None)
         else:
             pivot = pivot_of(scalars) if scalars else None
 
@@ -140,20 +124,23 @@ class _Worker:
             sums.append(total([grad for _, grad in first]))
         moments = [] if known else partial_moments(spec, [offsets for offsets, _ in first])
         totals = self._reduction.sum(*sums, *moments)
-        means = [value * (1 / spec.width) for value in totals[: len(sums)]]
+        mean_product, *mean_grad = (value * (1 / spec.width) for value in totals[: len(sums)])
         statistics = (
-            Statistics(scalars[0], None) if known else statistics_of(spec, totals[len(sums) :], eps)
+            Statistics(saved_rstd, None) if known else statistics_of(spec, totals[len(sums) :], eps)
         )
         if statistics.offset is not None:
-            means[0] -= statistics.offset * means[1]
-        if not spec.saved_unit:
-            means[0] *= statistics.rstd
+            (centring,) = mean_grad
+            mean_product -= statistics.offset * centring
+        if not spec.saved_x_hat:
+            mean_product *= statistics.rstd
 
         with only_if(is_real):
             for index, (offsets, grad, weight) in enumerate(self._pass(turn, row, pivot)):
                 access = self._accesses[index]
-                unit = offsets if spec.saved_unit else statistics.unit(offsets)
-                grad_z = input_gradient(grad * weight, unit, statistics.rstd, *means)
+                x_hat = offsets if spec.saved_x_hat else statistics.x_hat(offsets)
+                grad_z = input_gradient(
+                    grad * weight, x_hat, statistics.rstd, mean_product, *mean_grad
+                )
                 if tensors.grad_prenorm is not None:
                     grad_z += widen(self._stages.load(tensors.grad_prenorm, index, turn, row))
                 for output in (tensors.grad_z, tensors.rounded_grad_z):
@@ -161,8 +148,8 @@ class _Worker:
                         access.store(output[row, None], grad_z)
                 if tensors.normed is not None:
                     shift = 0.0 if tensors.bias is None else widen(access.load(tensors.bias))
-                    access.store(tensors.normed[row, None], unit * weight + shift)
-                self._weight_sums[index].value += grad * unit
+                    access.store(tensors.normed[row, None], x_hat * weight + shift)
+                self._weight_sums[index].value += grad * x_hat
                 self._bias_sums[index].value += grad
 
     def store_sums(self, slot: Int32) -> None:

@@ -1,4 +1,5 @@
-"""A standalone norm. Each thread loads its part of one row, once, and keeps it in registers.
+"""This is a standalone norm. Each thread loads its part of one row, once, and keeps it in
+registers.
 
 z = x + residual
 y = norm(z) * weight + bias + post_residual
@@ -6,44 +7,26 @@ y = norm(z) * weight + bias + post_residual
 
 import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import cutlass
+import cutlass.cute as cute
 from cutlass import Float32, Int32
 
-from normfuse.kernels.control import only_if
-from normfuse.kernels.fragment import pinned, widen
-from normfuse.kernels.reduce import BlockReduction
-from normfuse.kernels.rowwise.base import (
-    Access,
-    Matrix,
-    PerColumn,
-    PerRow,
-    RowPart,
-    RowwiseKernel,
-    Vector,
-)
+from normfuse.kernels.common.control import only_if
+from normfuse.kernels.common.fragment import pinned, widen
+from normfuse.kernels.common.reduce import BlockReduction
+from normfuse.kernels.rowwise.base import Access, RowPart, RowwiseKernel, Vector
 from normfuse.kernels.rowwise.statistics import (
     partial_moments,
     pivot_of,
     sample_columns,
     statistics_of,
 )
+from normfuse.kernels.rowwise.tensors import NormForwardTensors
 
 
-class Kernel(RowwiseKernel):
-    class Tensors(NamedTuple):
-        x: Matrix
-        residual: Matrix | None
-        post_residual: Matrix | None
-        weight: PerColumn | None
-        bias: PerColumn | None
-        y: Matrix
-        z: Matrix | None
-        rstd: PerRow | None
-        mean: PerRow | None
-
-    def run(self, tensors: Tensors, eps: Float32) -> None:
+class NormForwardKernel(RowwiseKernel):
+    def run(self, tensors: NormForwardTensors[cute.Tensor], eps: Float32) -> None:
         spec, spread, part = self.spec, self.spec.spread, RowPart(self.spec)
         reduction = BlockReduction(
             spread.block_threads, spread.row_threads, spread.peers, spec.watchdog
@@ -52,7 +35,7 @@ class Kernel(RowwiseKernel):
         row = cutlass.min(part.block_top + part.row_in_block, tensors.x.shape[0] - 1)
 
         def load(access: Access) -> Vector:
-            """`z`, still packed where that loses nothing, which halves the registers."""
+            """Returns `z`, still packed where that loses nothing, which halves the registers."""
             z = access.load(tensors.x[row, None])
             if tensors.residual is not None:
                 z = widen(z) + widen(access.load(tensors.residual[row, None]))
@@ -85,7 +68,7 @@ class Kernel(RowwiseKernel):
                 tensors.mean[row] = pivot + statistics.offset
 
         def output(access: Access, value: Vector) -> tuple[Access, Vector]:
-            y = statistics.unit(value)
+            y = statistics.x_hat(value)
             if tensors.weight is not None:
                 y *= widen(access.load(tensors.weight))
             if tensors.bias is not None:

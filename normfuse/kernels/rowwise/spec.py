@@ -1,14 +1,29 @@
-"""Everything that is compiled into a row-wise kernel, and how it spreads a row. Needs no DSL."""
+"""This is everything that is compiled into a row-wise kernel, and how it spreads a row.
 
-import importlib
+It needs no DSL.
+"""
+
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import TypeAlias
 
-from normfuse.config import ITEM_BYTES, MAX_CLUSTER_SIZE
+from normfuse.kernels.rowwise.tensors import (
+    FoldTensors,
+    NormBackwardTensors,
+    NormForwardTensors,
+    UnfoldTensors,
+)
+from normfuse.protocol.config import ITEM_BYTES, MAX_CLUSTER_SIZE
 
 MAX_WIDTH = 131072
 _STAGING_BYTES = 192 * 1024
+_KERNEL_NAMES: dict[type, str] = {
+    NormForwardTensors: "norm_forward",
+    NormBackwardTensors: "norm_backward",
+    FoldTensors: "fold",
+}
+
+RowwiseDtypes: TypeAlias = NormForwardTensors[str] | NormBackwardTensors[str] | FoldTensors[str]
 
 
 @dataclass(frozen=True)
@@ -27,31 +42,28 @@ class Spread:
 
 @dataclass(frozen=True)
 class RowwiseSpec:
-    kernel: Literal["norm_forward", "norm_backward", "fold"]
+    dtypes: RowwiseDtypes
+    """Its class names the kernel. It has each tensor's dtype, or `None` where that is absent."""
     width: int
     vector: int
-    """Elements per access: 8, 4, 2 or 1. Every row starts on a multiple of it."""
-    dtypes: tuple[str | None, ...]
-    """Of each of the kernel's `Tensors`, or `None` where it is absent."""
+    """An access has 8, 4, 2 or 1 elements. Every row starts on a multiple of it."""
     norm: str | None = None
-    saved_unit: bool = False
+    saved_x_hat: bool = False
     watchdog: bool = False
 
     def __str__(self) -> str:
-        return f"{self.kernel} ({self.norm or 'weights'}), {self.dtypes[0]}, width {self.width}"
-
-    def entry_point(self) -> tuple[Any, tuple[Any, ...]]:
-        """The function to compile, and stand-ins for its arguments."""
-        kernel = importlib.import_module(f"{__package__}.{self.kernel}").Kernel(self)
-        return kernel, kernel.fake_arguments()
+        kernel, (dtype, *_) = _KERNEL_NAMES[type(self.dtypes)], self.dtypes
+        return f"{kernel} ({self.norm or 'weights'}), {dtype}, width {self.width}"
 
     @cached_property
     def spread(self) -> Spread:
-        if self.kernel == "fold":
+        dtypes = self.dtypes
+        if isinstance(dtypes, FoldTensors):
             return Spread(128, 32, 1, 4)
-        if self.kernel == "norm_forward":
+        if isinstance(dtypes, NormForwardTensors):
             # A cluster costs a tenth of the time, so a lone block stretches to its limit first.
-            is_lean = self.vector >= 4 and self.dtypes[0] != "float32" and not any(self.dtypes[1:3])
+            has_addends = dtypes.residual or dtypes.post_residual
+            is_lean = self.vector >= 4 and dtypes.x != "float32" and not has_addends
             if is_lean and self.norm == "rms" and 16384 < self.width <= 32768:
                 return Spread(512, 512, 1, 2)
             if self.width <= 512:
@@ -66,7 +78,7 @@ class RowwiseSpec:
     def _spread(
         self, elements: int, widest_block: int, registers: int, fewest_threads: int = 8
     ) -> Spread:
-        """With up to `elements` of a row, and room for `registers`, in each thread."""
+        """Spreads a row so that a thread has up to `elements` of it, and room for `registers`."""
         threads = max(1 << (-(-self.width // elements) - 1).bit_length(), fewest_threads)
         peers = min(max(threads // widest_block, 1), MAX_CLUSTER_SIZE)
         block_threads = max(threads // peers, 128)
@@ -76,7 +88,7 @@ class RowwiseSpec:
 
     @property
     def stores_last(self) -> bool:
-        """Whether forward holds its outputs until all are ready, which takes registers.
+        """It says whether forward holds its outputs until all are ready, which takes registers.
 
         No load can be moved above a store, so each would otherwise wait for the one before it.
         Only wide rows in whole vectors have enough in flight to hide that.
@@ -85,18 +97,26 @@ class RowwiseSpec:
 
     @property
     def has_room_for_weight(self) -> bool:
-        """Whether backward can keep the norm's weight in registers."""
+        """It says whether backward can keep the norm's weight in registers."""
         spread = self.spread
         elements = self.width / (spread.row_threads * spread.peers)
         return 6 * elements <= 65536 / (spread.block_threads * spread.blocks_per_sm)
 
     @property
     def stages(self) -> int:
-        """How many rows of backward's first four tensors a block keeps in shared memory."""
-        if self.kernel != "norm_backward" or self.vector < 8:
+        """It says how many rows of backward's input matrices a block keeps in shared memory."""
+        if not isinstance(self.dtypes, NormBackwardTensors) or self.vector < 8:
             return 1
         spread = self.spread
         span = spread.peers * spread.row_threads * self.vector
         items = -(-self.width // span) * self.vector * spread.block_threads * spread.blocks_per_sm
-        stage_bytes = items * sum(ITEM_BYTES[dtype] for dtype in self.dtypes[:4] if dtype)
+        stage_bytes = items * sum(ITEM_BYTES[dtype] for dtype in self.dtypes.streamed)
         return max(min(_STAGING_BYTES // stage_bytes, 4 if spread.blocks_per_sm == 1 else 2), 1)
+
+
+@dataclass(frozen=True)
+class UnfoldSpec:
+    dtypes: UnfoldTensors[str]
+
+    def __str__(self) -> str:
+        return f"unfold (weights' gradients), {self.dtypes.weight}"

@@ -1,1 +1,1 @@
-"""Kernels for Hopper."""
+"""These kernels are for Hopper."""

@@ -1,4 +1,4 @@
-"""How a fusion's tiles move between global memory and a warp's fragments.
+"""This module defines how a fusion's tiles move between global memory and a warp's fragments.
 
 Each consumer warp has its own staging slots and issues its own TMA copies, so it needs no barrier
 with other warps. A *position* is the coordinate of a 16-row chunk among all those of the matrix.
@@ -6,16 +6,16 @@ with other warps. A *position* is the coordinate of a 16-row chunk among all tho
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32
+from cutlass.cute.atom import CopyOp
 from cutlass.cute.nvgpu import CopyUniversalOp, warp
 
-from normfuse.kernels.barrier import Barriers
-from normfuse.kernels.control import Variable, end_basic_block, only_if, runtime_range
-from normfuse.kernels.fragment import (
+from normfuse.kernels.common.barrier import Barriers
+from normfuse.kernels.common.control import Variable, end_basic_block, only_if, runtime_range
+from normfuse.kernels.common.fragment import (
     ROWS,
     Fragment,
     first_column,
@@ -23,7 +23,7 @@ from normfuse.kernels.fragment import (
     row_offsets,
     widen,
 )
-from normfuse.kernels.sm90.tma import Coordinate, TileCopy
+from normfuse.kernels.sm90.tma import Coordinate, Descriptor, TileCopy
 
 _ROWS_IN_FLIGHT = 4
 
@@ -32,7 +32,7 @@ def _fragment_shape(width: int) -> tuple[int, int, int]:
     return 2, 2, width // 8
 
 
-def _slot_copy(slots: cute.Tensor, matrix_operation: Any) -> cute.TiledCopy:
+def _slot_copy(slots: cute.Tensor, matrix_operation: type[CopyOp]) -> cute.TiledCopy:
     dtype = slots.element_type
     if dtype.width == 16:
         atom = cute.make_copy_atom(matrix_operation(False, 4), dtype)
@@ -42,7 +42,7 @@ def _slot_copy(slots: cute.Tensor, matrix_operation: Any) -> cute.TiledCopy:
 
 
 def read_slot(slots: cute.Tensor, slot: Int32) -> Fragment:
-    """One of the `(16, width)` tiles in shared memory, in its own dtype."""
+    """Returns one of the `(16, width)` tiles in shared memory, in its own dtype."""
     copy = _slot_copy(slots, warp.LdMatrix8x8x16bOp)
     source = copy.get_slice(cute.arch.lane_idx()).partition_S(slots)[None, None, None, slot]
     registers = cute.make_rmem_tensor(source.shape, slots.element_type)
@@ -71,10 +71,15 @@ class InputRing:
     """
 
     def __init__(
-        self, descriptor: Any, slots: cute.Tensor, loaded: Barriers, first_slot: Int32, depth: int
+        self,
+        descriptor: Descriptor,
+        slots: cute.Tensor,
+        loaded: Barriers,
+        first_slot: Int32,
+        slot_count: int,
     ) -> None:
         self._copy, self._loaded = TileCopy(descriptor, slots), loaded
-        self._slots, self._first_slot, self._depth = slots, first_slot, depth
+        self._slots, self._first_slot, self._slot_count = slots, first_slot, slot_count
         self._phases = Variable(Int32(0))
 
     def start(self, strips: Sequence[Sequence[Coordinate]]) -> None:
@@ -82,11 +87,11 @@ class InputRing:
         self._positions = [position for strip in strips for position in strip]
         self._taken = self._requested = 0
         # Slots that hold a whole strip are refilled together, for the price of one fence.
-        self._batch = self._depth if self._depth == len(strips[0]) else 1
+        self._batch = self._slot_count if self._slot_count == len(strips[0]) else 1
         self._refill()
 
     def _refill(self) -> None:
-        free = range(self._requested, min(self._taken + self._depth, len(self._positions)))
+        free = range(self._requested, min(self._taken + self._slot_count, len(self._positions)))
         if free:
             share_with_tma()
             for index in free:
@@ -94,7 +99,7 @@ class InputRing:
             self._requested = free.stop
 
     def _request(self, index: int) -> None:
-        slot = self._first_slot + index % self._depth
+        slot = self._first_slot + index % self._slot_count
         tile = self._slots[None, None, 0]
         self._loaded.expect(slot, cute.size(tile) * tile.element_type.width // 8)
         self._copy.load(self._positions[index], slot, self._loaded[slot])
@@ -103,7 +108,7 @@ class InputRing:
         index = self._taken
         assert position is self._positions[index]
         self._taken += 1
-        bit = index % self._depth
+        bit = index % self._slot_count
         self._loaded.wait(self._first_slot + bit, (self._phases.value >> bit) & 1)
         self._phases.value ^= 1 << bit
 
@@ -114,22 +119,22 @@ class InputRing:
 
 
 class OutputRing:
-    """A warp's turn-taking over its output slots, which all of the outputs share."""
+    """It rotates a warp's output slots, which all of the outputs share."""
 
-    def __init__(self, first_slot: Int32, depth: int) -> None:
-        self._first_slot, self._depth, self._taken = first_slot, depth, 0
+    def __init__(self, first_slot: Int32, slot_count: int) -> None:
+        self._first_slot, self._slot_count, self._taken = first_slot, slot_count, 0
 
     def acquire(self) -> Int32:
-        """The next slot, once the store that last used it has read it."""
+        """Returns the next slot, once the store that last used it has read it."""
         # Every tile starts at slot 0, whichever slot the previous one ended on.
-        cute.arch.cp_async_bulk_wait_group(self._depth - 1 if self._taken else 0, read=True)
+        cute.arch.cp_async_bulk_wait_group(self._slot_count - 1 if self._taken else 0, read=True)
         cute.arch.sync_warp()
         self._taken += 1
-        return self._first_slot + (self._taken - 1) % self._depth
+        return self._first_slot + (self._taken - 1) % self._slot_count
 
 
 class StagedOutput:
-    def __init__(self, descriptor: Any, slots: cute.Tensor, ring: OutputRing) -> None:
+    def __init__(self, descriptor: Descriptor, slots: cute.Tensor, ring: OutputRing) -> None:
         self._copy, self._slots, self._ring = TileCopy(descriptor, slots), slots, ring
         self.dtype = slots.element_type
 
@@ -143,7 +148,8 @@ class StagedOutput:
 
 
 class UnalignedOutput:
-    """An output that TMA cannot address. The warp copies each slot out itself, along its rows.
+    """This is an output that TMA cannot address. The warp copies each slot out itself, along its
+    rows.
 
     Straight from a fragment, every store would write a few bytes to each of eight rows.
     """
@@ -173,7 +179,7 @@ class UnalignedOutput:
 
 
 class UnalignedInput:
-    """An input that TMA cannot address, read an element at a time."""
+    """This is an input that TMA cannot address, read an element at a time."""
 
     def __init__(self, matrix: cute.Tensor, chunk_width: int) -> None:
         self._matrix, self._shape = matrix, _fragment_shape(chunk_width)

@@ -1,7 +1,9 @@
-"""The frame of a warp-specialised kernel: each warpgroup takes a role, with its own registers."""
+"""This is the frame of a warp-specialised kernel: each warpgroup takes a role, with its own
+registers.
+"""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
@@ -14,7 +16,7 @@ class Role(NamedTuple):
     body: Callable[[], None]
     warpgroups: int
     registers: int
-    """For each thread. Over all the warpgroups they may add up to what the launch gave."""
+    """Each thread gets so many. All warpgroups together may have what the launch gave."""
 
 
 def two_consumers(
@@ -24,7 +26,7 @@ def two_consumers(
     return Role(consumer, 2, consumer_registers), Role(producer, 1, producer_registers)
 
 
-def launch_options(blocks: Int32, cluster_size: int, warpgroups: int = 3) -> dict[str, Any]:
+def launch_options(blocks: Int32, cluster_size: int, warpgroups: int = 3) -> dict[str, object]:
     return {
         "grid": (blocks, 1, 1),
         "block": (128 * warpgroups, 1, 1),

@@ -1,19 +1,20 @@
-"""Swizzled shared-memory tiles, and the TMA copies that fill and drain them."""
-
-from typing import Any
+"""These are swizzled shared-memory tiles, and the TMA copies that fill and drain them."""
 
 import cutlass
 import cutlass.cute as cute
 from cutlass import Int32
+from cutlass.cute.atom import CopyOp
 from cutlass.cute.nvgpu import cpasync, warpgroup
 
 Coordinate = tuple[Int32 | int, Int32 | int]
+Descriptor = tuple[cute.CopyAtom, cute.Tensor]
+"""It is a TMA copy's atom, with the coordinates of its matrix."""
 
 
 def tile_layout(
     dtype: type[cutlass.Numeric], shape: tuple[int, int], transposed: bool = False, parts: int = 1
 ) -> cute.ComposedLayout:
-    """The layout of one tile, with the widest swizzle that its contiguous dimension allows.
+    """Returns the layout of one tile, with the widest swizzle that its contiguous dimension allows.
 
     A tile whose rows are loaded in several `parts` must be swizzled as each of those is.
     """
@@ -37,8 +38,8 @@ def tile_slots(
 
 
 def describe(
-    operation: Any, matrix: cute.Tensor, shape: tuple[int, int], transposed: bool = False
-) -> tuple[cute.CopyAtom, cute.Tensor]:
+    operation: CopyOp, matrix: cute.Tensor, shape: tuple[int, int], transposed: bool = False
+) -> Descriptor:
     """On the host, build the descriptor for moving tiles of `shape` to or from `matrix`."""
     layout = tile_layout(matrix.element_type, shape, transposed)
     # CuTe gives a stride of zero to a dimension that it knows to hold one element or one tile. A
@@ -49,8 +50,8 @@ def describe(
     return atom, coordinates
 
 
-def describe_vector(vector: cute.Tensor, width: int) -> tuple[cute.CopyAtom, cute.Tensor]:
-    """The same for loading a vector, as a matrix of one row, in unswizzled slices."""
+def describe_vector(vector: cute.Tensor, width: int) -> Descriptor:
+    """Does the same for loading a vector, as a matrix of one row, in unswizzled slices."""
     matrix = cute.make_tensor(
         vector.iterator, cute.make_layout((1, vector.shape[0]), stride=(0, 1))
     )
@@ -63,7 +64,7 @@ def describe_vector(vector: cute.Tensor, width: int) -> tuple[cute.CopyAtom, cut
 class TileCopy:
     """Copies between a matrix's tiles and shared-memory slots. A whole warp makes each call."""
 
-    def __init__(self, descriptor: tuple[cute.CopyAtom, cute.Tensor], slots: cute.Tensor) -> None:
+    def __init__(self, descriptor: Descriptor, slots: cute.Tensor) -> None:
         self._atom, coordinates = descriptor
         shape = cute.size(slots, mode=[0]), cute.size(slots, mode=[1])
         tiles = cute.local_tile(coordinates, shape, (None, None))
@@ -90,3 +91,10 @@ class TileCopy:
     def store(self, slot: Int32 | int, tile: Coordinate) -> None:
         cute.copy(self._atom, self._slots[None, slot], self._tiles[None, *tile])
         cute.arch.cp_async_bulk_commit_group()
+
+
+def load_operation(audience: int = 1) -> CopyOp:
+    """`audience` CTAs get the tile."""
+    if audience > 1:
+        return cpasync.CopyBulkTensorTileG2SMulticastOp()
+    return cpasync.CopyBulkTensorTileG2SOp()

@@ -1,4 +1,5 @@
-"""How a consumer reads and writes a fusion's vectors, along columns and along rows.
+"""This module defines how a consumer reads and writes a fusion's vectors, along columns and along
+rows.
 
 WGMMA leaves shared memory little spare bandwidth, so a column vector lives in registers where
 the CTA never changes columns and there is room. It keeps its own dtype until it is used.
@@ -8,9 +9,9 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32
 
-from normfuse.kernels.blame import as_shape
-from normfuse.kernels.control import only_if
-from normfuse.kernels.fragment import (
+from normfuse.kernels.common.blame import as_shape
+from normfuse.kernels.common.control import only_if
+from normfuse.kernels.common.fragment import (
     QUAD,
     Fragment,
     first_column,
@@ -20,7 +21,7 @@ from normfuse.kernels.fragment import (
     row_values,
     widen,
 )
-from normfuse.kernels.reduce import column_sums, summed_column
+from normfuse.kernels.common.reduce import column_sums, summed_column
 
 
 def _clamped(vector: cute.Tensor, column: Int32) -> cutlass.Numeric:
@@ -33,7 +34,7 @@ def _zero_past_end(vector: cute.Tensor, column: Int32, value: cutlass.Numeric) -
 
 
 class HeldVector:
-    """Loaded into each thread's registers, once."""
+    """It is loaded into each thread's registers, once."""
 
     def __init__(self, vector: cute.Tensor, left: Int32, width: int, chunk_width: int) -> None:
         def chunk(first: Int32) -> Fragment:
@@ -49,7 +50,7 @@ class HeldVector:
 
 
 class StagedVector:
-    """Copied to the warpgroup's shared memory for each tile."""
+    """It is copied to the warpgroup's shared memory for each tile."""
 
     def __init__(self, vector: cute.Tensor, memory: cute.Pointer, width: int, chunk_width: int):
         self._vector, self._width, self._chunk_width = vector, width, chunk_width
@@ -72,7 +73,7 @@ class StagedVector:
 
 
 class RunningColumnSums:
-    """A warp's column sums over all its tiles: one register for every 32 columns."""
+    """This is a warp's column sums over all its tiles: one register for every 32 columns."""
 
     def __init__(
         self, slot: cute.Tensor, left: Int32, width: int, totals: cute.Tensor | None = None
@@ -97,7 +98,7 @@ class RunningColumnSums:
 
 
 class FetchedRows:
-    """Read ahead of the K loop, which hides the latency."""
+    """They are read ahead of the K loop, which hides the latency."""
 
     def __init__(self, vector: cute.Tensor, rows: Fragment) -> None:
         self._values = _clamped(vector, rows[0]), _clamped(vector, rows[1])

@@ -1,0 +1,162 @@
+"""Every use of PyTorch's private API is here, so that a new release can break only this file."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from traceback import FrameSummary
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
+from torch.autograd import forward_ad
+from torch.fx import Node
+from torch.nn.modules import module as torch_modules
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import (
+    tree_flatten,
+    tree_flatten_with_path,
+    tree_leaves,
+    tree_map,
+    tree_map_only,
+    tree_unflatten,
+)
+
+__all__ = [
+    "FakeTensor",
+    "HigherOrderOperator",
+    "OpOverload",
+    "OpOverloadPacket",
+    "tree_flatten",
+    "tree_flatten_with_path",
+    "tree_leaves",
+    "tree_map",
+    "tree_map_only",
+    "tree_unflatten",
+]
+
+Function = TypeVar("Function", bound=Callable[..., object])
+
+
+class OpInterceptor(TorchDispatchMode):
+    """While it is entered, `intercept` gets each op that reaches the dispatcher's Python key."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
+    def intercept(
+        self, op: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> object:
+        raise NotImplementedError
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> object:
+        return self.intercept(op, args, kwargs or {})
+
+
+@contextmanager
+def on_real_tensors() -> Iterator[None]:
+    """Suspends whatever is tracing or faking the ops, for a small computation of our own."""
+    with torch._C.DisableTorchFunction(), unset_fake_temporarily(), _disable_current_modes():
+        yield
+
+
+def is_intercepted() -> bool:
+    """Tells whether a dispatch mode, a `torch.func` transform or the JIT tracer is active."""
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    )
+
+
+def is_in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def is_lazy(tensor: Tensor) -> bool:
+    """Tells whether the tensor's memory lacks its values, which the dispatcher would write out."""
+    return tensor.is_neg() or tensor._is_zerotensor()
+
+
+def untracked_view(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """Returns a view that autograd takes for a new tensor, and so lets the caller edit."""
+    view: Tensor = torch.ops.aten._unsafe_view.default(tensor, shape)
+    return view
+
+
+def version(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def storage_identity(tensor: Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def written_arguments(
+    op: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]
+) -> Iterator[object]:
+    """Yields the values that the op's schema says it writes."""
+    for position, argument in enumerate(op._schema.arguments):
+        if argument.alias_info and argument.alias_info.is_write:
+            is_positional = not argument.kwarg_only and position < len(args)
+            yield from tree_leaves(args[position] if is_positional else kwargs.get(argument.name))
+
+
+def current_stream_handle(device_index: int) -> int:
+    """It takes a tenth of the time of `torch.cuda.current_stream`."""
+    return torch._C._cuda_getCurrentRawStream(device_index)
+
+
+def keep_gpu_busy(cycles: int) -> None:
+    torch.cuda._sleep(cycles)
+
+
+def constant(function: Function) -> Function:
+    """Does what `torch.compiler.assume_constant_result` does, without importing Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def inductor_backend(
+    mode: str | None, options: dict[str, object], name: str | None
+) -> Callable[..., Callable[..., object]]:
+    named = {} if name is None else {"name": name}  # Only newer versions of torch have it.
+    return torch._TorchCompileInductorWrapper(mode, options, None, **named)
+
+
+def graph_breaks() -> list[tuple[str, list[FrameSummary]]]:
+    """Returns the reason and the user's stack for each break since Dynamo was last reset."""
+    from torch._dynamo.utils import graph_break_reasons
+
+    return [(str(found.reason), found.user_stack) for found in graph_break_reasons]
+
+
+def uncompiled(model: Callable[..., object]) -> Callable[..., object]:
+    return getattr(model, "_orig_mod", model)
+
+
+def is_erased(node: Node) -> bool:
+    return node._erased
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    )
+
+
+def has_global_hooks() -> bool:
+    return bool(
+        torch_modules._global_forward_hooks
+        or torch_modules._global_forward_pre_hooks
+        or torch_modules._global_backward_hooks
+        or torch_modules._global_backward_pre_hooks
+    )
+
+
+def own_parameters(module: nn.Module) -> Mapping[str, nn.Parameter | None]:
+    """Unlike `named_parameters`, this includes those that are registered as `None`."""
+    return module._parameters

@@ -1,0 +1,1 @@
+"""These modules read facts from Dynamo's graph, and know nothing about norms."""

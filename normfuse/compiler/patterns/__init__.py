@@ -1,0 +1,1 @@
+"""These modules find norms and their neighbours before autograd, and rewrite them."""

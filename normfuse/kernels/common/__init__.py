@@ -1,0 +1,1 @@
+"""This device code serves every kernel, on any architecture."""

@@ -1,0 +1,1 @@
+"""This is the backward kernel. Start at `kernel.py`."""

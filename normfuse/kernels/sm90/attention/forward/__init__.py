@@ -1,0 +1,1 @@
+"""This is the forward kernel. Backward recomputes with the same parts."""

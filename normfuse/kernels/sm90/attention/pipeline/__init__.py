@@ -1,0 +1,1 @@
+"""The pipeline moves tiles through shared memory to the tensor cores."""

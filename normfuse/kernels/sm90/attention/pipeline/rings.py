@@ -1,0 +1,120 @@
+"""These are the shared-memory rings of an attention CTA, with the producer's side of each.
+
+key warp:       wait empty -> TMA K and V of the CTA's heads -> full -> the warpgroups
+query warp g:   wait empty -> TMA a query tile -> full -> warpgroup g -> output, in its place
+"""
+
+from collections.abc import Iterable
+
+from cutlass import Int32, Uint32
+from cutlass.memory import SmemAllocator
+
+from normfuse.kernels.common.barrier import Barriers
+from normfuse.kernels.common.control import Variable, only_if, runtime_range
+from normfuse.kernels.common.fragment import DTYPES
+from normfuse.kernels.sm90.attention.pipeline.ragged import rows_copy
+from normfuse.kernels.sm90.attention.pipeline.tiles import Matrices, wait_for_stores
+from normfuse.kernels.sm90.attention.scheduler.plan import Item
+from normfuse.kernels.sm90.attention.spec import KEY_TILE, AttentionSpec
+from normfuse.kernels.sm90.tma import Descriptor
+
+
+class PipelineState:
+    """This is one role's position in a ring."""
+
+    def __init__(self, slot_count: int) -> None:
+        self._slot_count, self.count = slot_count, Variable(Int32(0))
+
+    def slot(self, back: int = 0) -> Int32:
+        return Int32(Uint32(self.count.value - back) % self._slot_count)
+
+    def phase(self) -> Int32:
+        return Int32(Uint32(self.count.value) // self._slot_count) & 1
+
+    def advance(self) -> None:
+        self.count.value += 1
+
+
+class KeyStages:
+    def __init__(
+        self, spec: AttentionSpec, smem: SmemAllocator, first_head: Int32, stages: int
+    ) -> None:
+        self._spec, self._first_head, self._stages = spec, first_head, stages
+        self.k, self.v = (
+            Matrices(smem, DTYPES[spec.dtype], (KEY_TILE, spec.head_size), stages * spec.cta_heads)
+            for _ in range(2)
+        )
+
+    def allocate_barriers(self, smem: SmemAllocator, reading_warps: int) -> None:
+        self._full = Barriers(smem, "keys full", self._stages, self._spec.watchdog)
+        self._empty = Barriers(smem, "keys empty", self._stages, self._spec.watchdog)
+        self._full.initialize(lambda _: 1)
+        self._empty.initialize(lambda _: reading_warps)
+
+    def produce(self, work: Iterable[Item], k: Descriptor, v: Descriptor) -> None:
+        spec, state = self._spec, self.new_state()
+        sK, sV = self.k.operand().tiles, self.v.transposed().tiles
+        for item in work:
+            with only_if(item.loads_keys):
+                for index in runtime_range(0, item.key_tiles):
+                    stage, span = state.slot(), item.key_tile(index)
+                    self._empty.wait(stage, state.phase() ^ 1)
+                    self._full.expect(stage, 2 * spec.cta_heads * self.k.bytes_each)
+                    for head in range(spec.cta_heads):
+                        kv_head = (self._first_head + head) // (spec.heads // spec.kv_heads)
+                        place = span, kv_head, item.sequence
+                        for copy in (rows_copy(k, sK, *place), rows_copy(v, sV, *place, True)):
+                            copy.load((0, 0), stage * spec.cta_heads + head, self._full[stage])
+                    state.advance()
+
+    def new_state(self) -> PipelineState:
+        return PipelineState(self._stages)
+
+    def visit(self, item: Item, state: PipelineState) -> Iterable[tuple[Int32, Int32]]:
+        """Loops a consumer over the item's key tiles, with each one's first slot and key count."""
+        for index in runtime_range(0, item.key_tiles):
+            stage = state.slot()
+            self._full.wait(stage, state.phase())
+            yield stage * self._spec.cta_heads, item.key_tile(index).length
+            with only_if(item.frees_keys):
+                self._empty.arrive(stage)
+                state.advance()
+
+
+class SlotBarriers:
+    """Guard a ring for each warpgroup, whose slots TMA fills and may drain again."""
+
+    def __init__(
+        self, smem: SmemAllocator, groups: int, slot_count: int, arrivals: int, watchdog: bool
+    ) -> None:
+        self._slot_count = slot_count
+        self.full = Barriers(smem, "queries full", groups * slot_count, watchdog)
+        self._empty = Barriers(smem, "queries empty", groups * slot_count, watchdog)
+        self.full.initialize(lambda _: arrivals)
+        self._empty.initialize(lambda _: 128)
+
+    def new_state(self) -> PipelineState:
+        return PipelineState(self._slot_count)
+
+    def _slot(self, group: Int32 | int, state: PipelineState, back: int = 0) -> Int32:
+        return group * self._slot_count + state.slot(back)
+
+    def reserve(self, group: Int32 | int, state: PipelineState) -> Int32:
+        """Gives a producer the next slot, once it is empty."""
+        slot = self._slot(group, state)
+        self._empty.wait(slot, state.phase() ^ 1)
+        state.advance()
+        return slot
+
+    def acquire(self, group: Int32 | int, state: PipelineState) -> Int32:
+        """Gives a consumer the next slot, once it is full. Follow with `free_previous`."""
+        slot = self._slot(group, state)
+        self.full.wait(slot, state.phase())
+        state.advance()
+        return slot
+
+    def free_previous(self, group: Int32 | int, state: PipelineState) -> None:
+        """This waits for the previous tile's output to leave its slot, so do some work first."""
+        with only_if(state.count.value > 1):
+            wait_for_stores()
+            self._empty.arrive_by_lane(self._slot(group, state, back=2))

@@ -1,0 +1,1 @@
+"""The scheduler deals sequences' tiles to the teams of CTAs."""

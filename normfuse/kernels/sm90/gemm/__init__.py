@@ -1,0 +1,1 @@
+"""This is Hopper's one GEMM, which every fusion rides on. Start at `kernel.py`."""

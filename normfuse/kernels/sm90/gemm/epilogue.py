@@ -1,0 +1,233 @@
+"""Around a consumer's K loop, this fetches the fusion's inputs before and runs it after."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import cutlass.cute as cute
+from cutlass import Float32, Int32
+from cutlass.memory import SmemAllocator
+
+from normfuse.kernels.common.barrier import Barriers
+from normfuse.kernels.common.blame import blaming
+from normfuse.kernels.common.control import only_if
+from normfuse.kernels.common.fragment import DTYPES, ROWS, Fragment, row_offsets
+from normfuse.kernels.common.reduce import ClusterExchange, GridExchange
+from normfuse.kernels.sm90.gemm.operands import Strip, on_hopper
+from normfuse.kernels.sm90.gemm.scheduler import TileScheduler
+from normfuse.kernels.sm90.gemm.spec import CONSUMER_WARPS, GemmSpec, Operand
+from normfuse.kernels.sm90.gemm.tile import (
+    Accumulator,
+    TileInput,
+    WarpTile,
+)
+from normfuse.kernels.sm90.matrices import (
+    InputRing,
+    OutputRing,
+)
+from normfuse.kernels.sm90.tma import Descriptor, tile_layout, tile_slots
+from normfuse.kernels.sm90.vectors import (
+    FetchedRows,
+    HeldVector,
+    RunningColumnSums,
+    StagedVector,
+)
+from normfuse.protocol.config import ITEM_BYTES
+from normfuse.protocol.kinds import (
+    ColumnSumsKind,
+    ColumnVectorKind,
+    InputRowsKind,
+    InputTileKind,
+    Kind,
+)
+
+
+class EpilogueMemory:
+    """This is the CTA's shared memory for epilogues, and its exchange."""
+
+    def __init__(self, spec: GemmSpec, smem: SmemAllocator, mailboxes: cute.Tensor | None) -> None:
+        buffers, watchdog = spec.buffers, spec.watchdog
+        self._chunk_shape = ROWS, buffers.chunk_width
+        self._output_slots = CONSUMER_WARPS * buffers.output_slots
+        self._output_item_bytes = spec.output_item_bytes
+        if spec.output_item_bytes:
+            self._outputs = self._allocate(smem, self._output_slots, spec.output_item_bytes)
+
+        count = CONSUMER_WARPS * buffers.input_slots
+        self.inputs = []
+        for operand in spec.staged_inputs:
+            item_bytes = ITEM_BYTES[operand.dtype]
+            memory = self._allocate(smem, count, item_bytes)
+            self.inputs.append(self._view(memory, operand, count, item_bytes))
+        if spec.staged_vectors:
+            layout = cute.make_layout((spec.tile_width, spec.staged_vectors, 2))
+            self.vectors = smem.allocate_tensor(Float32, layout, byte_alignment=16)
+
+        self.exchange: ClusterExchange | GridExchange | None = None
+        peers, values = spec.column_tiles, spec.fusion.exchanged_values
+        if spec.exchange == "cluster":
+            self.exchange = ClusterExchange(smem, CONSUMER_WARPS, peers, values, watchdog)
+        elif spec.exchange == "grid":
+            self.exchange = GridExchange(mailboxes, CONSUMER_WARPS, peers, watchdog)
+        self.loaded = [Barriers(smem, "input tile", count, watchdog) for _ in self.inputs]
+        for barriers in self.loaded:
+            barriers.initialize(lambda _: 1)
+
+    def _allocate(self, smem: SmemAllocator, slots: int, item_bytes: int) -> cute.Pointer:
+        return smem.allocate(slots * cute.size(self._chunk_shape) * item_bytes, byte_alignment=1024)
+
+    def _view(self, memory: cute.Pointer, operand: Operand, count: int, item: int) -> cute.Tensor:
+        dtype = DTYPES[operand.dtype]
+        layout = tile_layout(dtype, self._chunk_shape)
+        return tile_slots(memory, dtype, layout, count, cute.size(self._chunk_shape) * item)
+
+    def output_slots(self, operand: Operand) -> cute.Tensor:
+        return self._view(self._outputs, operand, self._output_slots, self._output_item_bytes)
+
+
+class Epilogue:
+    """This is one consumer warp's side of the fusion protocol."""
+
+    def __init__(
+        self,
+        spec: GemmSpec,
+        memory: EpilogueMemory,
+        scheduler: TileScheduler,
+        arguments: Sequence[Sequence[cute.Tensor | Descriptor | None]],
+        warp: Int32,
+    ) -> None:
+        self._spec, self._memory, self._scheduler, self._arguments = (
+            spec,
+            memory,
+            scheduler,
+            arguments,
+        )
+        self._warp, self._group = warp, warp // 4
+        config, buffers = spec.config, spec.buffers
+
+        self._vectors = [self._open_vectors(segment) for segment in range(len(spec.segments))]
+        self._staged = [[v for v in vs if isinstance(v, StagedVector)] for vs in self._vectors]
+        descriptors = self._select(0, InputTileKind, by_tma=True)
+        self._rings = [
+            InputRing(*parts, warp * buffers.input_slots, buffers.input_slots)
+            for parts in zip(descriptors, memory.inputs, memory.loaded, strict=True)
+        ]
+        # A team is the CTAs that share rows. Exchanges and column sums keep it fixed.
+        team = scheduler.cluster // spec.column_blocks * config.cluster_m + scheduler.rank_m
+        _, column = scheduler.tile(0)
+        if isinstance(memory.exchange, ClusterExchange):
+            memory.exchange.join(warp, column, scheduler.rank_m * config.cluster_n)
+        elif memory.exchange:
+            memory.exchange.join(warp, column, team)
+        self._sums = [
+            RunningColumnSums(
+                workspace[team * CONSUMER_WARPS + warp, None],
+                column * spec.tile_width,
+                spec.tile_width,
+            )
+            for workspace in self._select(0, ColumnSumsKind)
+        ]
+
+    def _select(self, segment: int, kind: type[Kind], by_tma: bool = False) -> list[cute.Tensor]:
+        pairs = zip(self._spec.segments[segment].operands, self._arguments[segment], strict=True)
+        return [value for o, value in pairs if o and (o.kind, o.by_tma) == (kind, by_tma)]
+
+    def _open_vectors(self, segment: int) -> list[HeldVector | StagedVector]:
+        spec, vectors = self._spec, self._select(segment, ColumnVectorKind)
+        widths = spec.tile_width, spec.buffers.chunk_width
+        _, column = self._scheduler.tile(0)
+        left = column * spec.tile_width
+        held = [HeldVector(vector, left, *widths) for vector in vectors[: spec.held_vectors]]
+        staged = [
+            StagedVector(vector, self._memory.vectors[None, index, self._group].iterator, *widths)
+            for index, vector in enumerate(vectors[spec.held_vectors :])
+        ]
+        return [*held, *staged]
+
+    def start(self, row: Int32, column: Int32) -> None:
+        """Begin fetching what the tile at this position will need."""
+        spec, config = self._spec, self._spec.config
+        self._column = self._segment_column = column
+        for tiles in spec.segment_tiles[:-1]:
+            self._segment_column -= (column >= tiles.stop) * len(tiles)
+
+        top = row * (config.tile_m // ROWS) + self._warp % 4
+        if not config.pingpong:
+            top += self._group * (4 * config.strips)
+        chunks = spec.tile_width // spec.buffers.chunk_width
+        self._positions = [
+            [(top + 4 * strip, self._segment_column * chunks + chunk) for chunk in range(chunks)]
+            for strip in range(config.strips)
+        ]
+        for ring in self._rings:
+            ring.start(self._positions)
+        self._fetched_rows = [
+            [FetchedRows(vector, self.rows(strip)) for vector in self._select(0, InputRowsKind)]
+            for strip in range(config.strips)
+        ]
+        for vectors in self._staged:
+            for vector in vectors:
+                vector.fetch(self._segment_column * spec.tile_width)
+
+    def finish(self, strips: Sequence[Accumulator]) -> None:
+        """Run the fusion on each of the warp's accumulator strips."""
+        spec, slots = self._spec, self._spec.buffers.output_slots
+        for segment, tiles in enumerate(spec.segment_tiles):
+            with only_if(self._scheduler.within(self._column, tiles)):
+                self._publish(self._staged[segment])
+                output_ring = OutputRing(self._warp * slots, slots)
+                for index, strip in enumerate(strips):
+                    rows, width = self.rows(index), spec.segments[segment].width
+                    column, exchange = self._segment_column, self._memory.exchange
+                    tile = WarpTile(spec, width, rows, column, strip, exchange)
+                    self._run_fusion(tile, self._operands(segment, index, tile, output_ring))
+
+    def close(self) -> None:
+        """Call it after the warp's last tile."""
+        for sums in self._sums:
+            sums.flush()
+        cute.arch.cp_async_bulk_wait_group(0, read=True)
+
+    def rows(self, strip: int) -> Fragment:
+        # Made anew for each use: a fragment first indexed in one branch is invalid in the others.
+        return row_offsets() + self._positions[strip][0][0] * ROWS
+
+    def _publish(self, vectors: Sequence[StagedVector]) -> None:
+        if not vectors:
+            return
+        # The first barrier waits for slower warps to finish with the previous tile's vectors.
+        cute.arch.barrier(barrier_id=1 + self._group, number_of_threads=128)
+        for vector in vectors:
+            vector.publish()
+        cute.arch.barrier(barrier_id=1 + self._group, number_of_threads=128)
+
+    def _run_fusion(self, tile: WarpTile, operands: Sequence[object]) -> None:
+        fusion = self._spec.fusion
+        arguments = fusion.Arguments(*operands)
+        with blaming(fusion, "finish"):
+            if fusion.finish(tile, arguments) is not None:
+                raise TypeError("it returned a value; it must store its results in its outputs")
+            tile.check_exchanges_finished()
+            for name, operand in arguments._asdict().items():
+                if not getattr(operand, "is_finished", True):
+                    verb = "load" if isinstance(operand, TileInput) else "store"
+                    raise RuntimeError(f"it did not {verb} all of {name}")
+
+    def _operands(
+        self, segment: int, index: int, tile: WarpTile, output_ring: OutputRing
+    ) -> list[object]:
+        """Returns the fusion's arguments, as the objects through which it reaches strip `index`."""
+        strip = Strip(
+            tile=tile,
+            positions=self._positions[index],
+            row_indices=partial(self.rows, index),
+            column_tile=self._segment_column,
+            height=self._scheduler.rows,
+            vectors=iter(self._vectors[segment]),
+            sums=iter(self._sums),
+            fetched_rows=iter(self._fetched_rows[index]),
+            input_rings=iter(self._rings),
+            output_ring=output_ring,
+            output_slots=self._memory.output_slots,
+        )
+        pairs = zip(self._spec.segments[segment].operands, self._arguments[segment], strict=True)
+        return [operand and on_hopper(operand).open(value, strip) for operand, value in pairs]

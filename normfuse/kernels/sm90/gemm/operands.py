@@ -1,0 +1,204 @@
+"""Each kind of operand is loaded or stored here. `protocol/kinds.py` has the host's side."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import ClassVar, NamedTuple
+
+import cutlass.cute as cute
+from cutlass import Float32, Int32
+from cutlass.cute.atom import CopyOp
+from cutlass.cute.nvgpu import cpasync
+from cutlass.cute.runtime import make_fake_tensor
+
+from normfuse.kernels.common.fragment import DTYPES, ROWS, Fragment
+from normfuse.kernels.common.table import GatheredTable
+from normfuse.kernels.sm90.gemm.spec import Operand
+from normfuse.kernels.sm90.gemm.tile import TileInput, TileOutput, TileSums, TileVector, WarpTile
+from normfuse.kernels.sm90.matrices import (
+    InputRing,
+    OutputRing,
+    StagedOutput,
+    UnalignedInput,
+    UnalignedOutput,
+)
+from normfuse.kernels.sm90.tma import Coordinate, Descriptor, describe, describe_vector
+from normfuse.kernels.sm90.vectors import (
+    FetchedRows,
+    HeldVector,
+    RunningColumnSums,
+    StagedVector,
+    StoredRows,
+)
+from normfuse.protocol.config import ITEM_BYTES, TILE_K
+from normfuse.protocol.kinds import (
+    ColumnSumsKind,
+    ColumnVectorKind,
+    DepthVectorKind,
+    Float32Kind,
+    InputRowsKind,
+    InputTileKind,
+    Int32Kind,
+    Kind,
+    OutputRowsKind,
+    OutputTileKind,
+    TableKind,
+)
+
+
+class Sizes(NamedTuple):
+    """These are the sizes of one segment's product, of which `rows` is symbolic."""
+
+    rows: cute.SymInt
+    k: int
+    width: int
+
+
+class Strip(NamedTuple):
+    """This is what a warp has ready for one strip. Each operand takes its own, in their order."""
+
+    tile: WarpTile
+    positions: Sequence[Coordinate]
+    row_indices: Callable[[], Fragment]
+    column_tile: Int32
+    height: Int32
+    vectors: Iterator[HeldVector | StagedVector]
+    sums: Iterator[RunningColumnSums]
+    fetched_rows: Iterator[FetchedRows]
+    input_rings: Iterator[InputRing]
+    output_ring: OutputRing
+    output_slots: Callable[[Operand], cute.Tensor]
+
+
+def fake_matrix(
+    dtype: str, shape: tuple[object, object], by_tma: bool = True, transposed: bool = False
+) -> cute.Tensor:
+    alignment = 16 if by_tma else ITEM_BYTES[dtype]
+    pitch = cute.sym_int64(divisibility=alignment // ITEM_BYTES[dtype])
+    stride = (1, pitch) if transposed else (pitch, 1)
+    return make_fake_tensor(DTYPES[dtype], shape, stride, assumed_align=alignment)
+
+
+class DeviceOperand(ABC):
+    """One operand passes through these three methods, in this order, while the kernel is traced."""
+
+    def __init__(self, operand: Operand) -> None:
+        self.operand = operand
+
+    @abstractmethod
+    def fake(self, sizes: Sizes) -> object:
+        """Returns the stand-in against which the launcher checks every call."""
+
+    def describe(self, value: cute.Tensor, chunk_width: int) -> cute.Tensor | Descriptor:
+        """Returns, on the host, what the kernel gets for the launcher's argument."""
+        return value
+
+    def open(self, value: cute.Tensor, strip: Strip) -> object:
+        """Returns the object through which `finish` reaches one strip of it."""
+        return value
+
+
+class _Float32(DeviceOperand):
+    def fake(self, sizes: Sizes) -> Float32:
+        return Float32(0)
+
+
+class _Int32(DeviceOperand):
+    def fake(self, sizes: Sizes) -> Int32:
+        return Int32(0)
+
+
+class _DepthVector(DeviceOperand):
+    """The producer loads it with each stage, and the scan reads it there."""
+
+    def fake(self, sizes: Sizes) -> cute.Tensor:
+        return make_fake_tensor(DTYPES[self.operand.dtype], (sizes.k,), (1,), assumed_align=16)
+
+    def describe(self, value: cute.Tensor, chunk_width: int) -> Descriptor:
+        return describe_vector(value, TILE_K)
+
+
+class _Table(DeviceOperand):
+    def fake(self, sizes: Sizes) -> cute.Tensor:
+        return fake_matrix(self.operand.dtype, (cute.sym_int32(), self.operand.width))
+
+    def open(self, value: cute.Tensor, strip: Strip) -> GatheredTable:
+        return GatheredTable(value, strip.tile.chunk_width)
+
+
+class _ColumnVector(DeviceOperand):
+    def fake(self, sizes: Sizes) -> cute.Tensor:
+        return make_fake_tensor(DTYPES[self.operand.dtype], (sizes.width,), (cute.sym_int64(),))
+
+    def open(self, value: cute.Tensor, strip: Strip) -> TileVector:
+        return TileVector(strip.tile, next(strip.vectors))
+
+
+class _ColumnSums(DeviceOperand):
+    def fake(self, sizes: Sizes) -> cute.Tensor:
+        return fake_matrix(self.operand.dtype, (cute.sym_int32(), sizes.width), by_tma=False)
+
+    def open(self, value: cute.Tensor, strip: Strip) -> TileSums:
+        return TileSums(strip.tile, next(strip.sums), strip.height)
+
+
+class _Rows(DeviceOperand):
+    def fake(self, sizes: Sizes) -> cute.Tensor:
+        return make_fake_tensor(DTYPES[self.operand.dtype], (sizes.rows,), (1,))
+
+
+class _InputRows(_Rows):
+    def open(self, value: cute.Tensor, strip: Strip) -> FetchedRows:
+        return next(strip.fetched_rows)
+
+
+class _OutputRows(_Rows):
+    def open(self, value: cute.Tensor, strip: Strip) -> StoredRows:
+        return StoredRows(value, strip.row_indices(), strip.column_tile)
+
+
+class _Tile(DeviceOperand):
+    copy_operation: ClassVar[type[CopyOp]]
+
+    def fake(self, sizes: Sizes) -> cute.Tensor:
+        return fake_matrix(self.operand.dtype, (sizes.rows, sizes.width), self.operand.by_tma)
+
+    def describe(self, value: cute.Tensor, chunk_width: int) -> cute.Tensor | Descriptor:
+        if not self.operand.by_tma:
+            return value
+        return describe(self.copy_operation(), value, (ROWS, chunk_width))
+
+
+class _InputTile(_Tile):
+    copy_operation = cpasync.CopyBulkTensorTileG2SOp
+
+    def open(self, value: cute.Tensor, strip: Strip) -> TileInput:
+        if self.operand.by_tma:
+            return TileInput(next(strip.input_rings), strip.positions)
+        return TileInput(UnalignedInput(value, strip.tile.chunk_width), strip.positions)
+
+
+class _OutputTile(_Tile):
+    copy_operation = cpasync.CopyBulkTensorTileS2GOp
+
+    def open(self, value: cute.Tensor, strip: Strip) -> TileOutput:
+        output = StagedOutput if self.operand.by_tma else UnalignedOutput
+        matrix = output(value, strip.output_slots(self.operand), strip.output_ring)
+        return TileOutput(strip.tile, matrix, strip.positions)
+
+
+_BY_KIND: dict[type[Kind], type[DeviceOperand]] = {
+    ColumnSumsKind: _ColumnSums,
+    ColumnVectorKind: _ColumnVector,
+    DepthVectorKind: _DepthVector,
+    Float32Kind: _Float32,
+    InputRowsKind: _InputRows,
+    InputTileKind: _InputTile,
+    Int32Kind: _Int32,
+    OutputRowsKind: _OutputRows,
+    OutputTileKind: _OutputTile,
+    TableKind: _Table,
+}
+
+
+def on_hopper(operand: Operand) -> DeviceOperand:
+    return _BY_KIND[operand.kind](operand)

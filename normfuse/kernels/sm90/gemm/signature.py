@@ -1,0 +1,35 @@
+"""These are stand-ins for a GEMM's arguments.
+
+The compiled kernel checks every call against them.
+"""
+
+import cutlass.cute as cute
+from cutlass import Int32, Int64
+from cutlass.cute.runtime import make_fake_stream, make_fake_tensor
+
+from normfuse.kernels.sm90.gemm.operands import Sizes, fake_matrix, on_hopper
+from normfuse.kernels.sm90.gemm.spec import GemmSpec
+
+
+def fake_arguments(spec: GemmSpec) -> tuple[object, ...]:
+    rows, (first_k, *_) = cute.sym_int32(), spec.ks
+    xs = tuple(fake_matrix(spec.dtype, (rows, k), transposed=spec.x_transposed) for k in spec.ks)
+    weights = tuple(
+        fake_matrix(spec.dtype, (segment.width, k), transposed=spec.weight_transposed)
+        for k in spec.ks
+        for segment in spec.segments
+        for _ in range(spec.parts)
+    )
+    arguments = tuple(
+        tuple(
+            operand and on_hopper(operand).fake(Sizes(rows, first_k, segment.width))
+            for operand in segment.operands
+        )
+        for segment in spec.segments
+    )
+    mailboxes = None
+    if spec.exchange == "grid":
+        mailboxes = make_fake_tensor(Int64, (cute.sym_int32(),), (1,), assumed_align=8)
+    stream = make_fake_stream(use_tvm_ffi_env_stream=True)
+    on_device, *_ = xs
+    return on_device, xs, weights, arguments, mailboxes, Int32(0), stream

@@ -1,0 +1,253 @@
+"""This is everything that is compiled into a GEMM kernel, and what follows from it.
+
+It needs no DSL.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate
+from typing import Literal, NamedTuple
+
+from normfuse.kernels.sm90.gemm.schedule import Schedule
+from normfuse.protocol.config import ITEM_BYTES, TILE_K, GemmConfig
+from normfuse.protocol.fusion import Fusion
+from normfuse.protocol.kinds import (
+    ColumnSumsKind,
+    ColumnVectorKind,
+    DepthVectorKind,
+    InputRowsKind,
+    InputTileKind,
+    Kind,
+    OutputTileKind,
+    TableKind,
+)
+
+CONSUMER_WARPS = 8
+SHARED_MEMORY_BYTES = 227 * 1024
+
+_PADDING_BYTES = 256
+_MAX_STAGES = 12
+_LONG_LIVED_REGISTERS = 176  # Of a consumer's 240. An epilogue needs the rest as it goes.
+_REGISTERS_PER_INPUT = 16
+_L2_WEIGHT_BYTES = 12 << 20
+
+
+class Operand(NamedTuple):
+    """This is one of a fusion's run-time arguments."""
+
+    kind: type[Kind]
+    dtype: str = "float32"
+    by_tma: bool = False
+    """Tiles whose rows are not 16-byte aligned are moved by the warp itself."""
+    width: int = 0
+    """Only a table has one."""
+
+
+class Segment(NamedTuple):
+    """These are the output columns of one weight, or of one pair, with the fusion's arguments for
+    them.
+    """
+
+    width: int
+    operands: tuple[Operand | None, ...]
+
+    def of_kind(self, kind: type[Kind]) -> list[Operand]:
+        return [operand for operand in self.operands if operand and operand.kind is kind]
+
+
+@dataclass(frozen=True)
+class Buffers:
+    """It says how shared memory is divided."""
+
+    stages: int
+    chunk_width: int
+    input_slots: int
+    output_slots: int
+    resident_weight: bool
+    """The CTA keeps its whole slice of the weight, and only `x` moves through the stages."""
+
+
+@dataclass(frozen=True)
+class GemmSpec:
+    fusion: Fusion
+    config: GemmConfig
+    dtype: str
+    ks: tuple[int, ...]
+    """This is K. With several, the product is the sum of one `x @ weight.T` for each."""
+    segments: tuple[Segment, ...]
+    x_transposed: bool = False
+    weight_transposed: bool = False
+    watchdog: bool = False
+    fusion_key: str = ""
+    """It identifies a user's fusion, whose source the cache would not otherwise know."""
+
+    def __str__(self) -> str:
+        widths = "+".join(str(segment.width) for segment in self.segments)
+        ks = "+".join(map(str, self.ks))
+        return f"GEMM with {self.fusion}, {self.dtype}, K={ks}, N={widths}, {self.config}"
+
+    @cached_property
+    def term_steps(self) -> list[range]:
+        """These are the K steps of each term of the product."""
+        return _consecutive([-(-k // TILE_K) for k in self.ks])
+
+    @property
+    def k_steps(self) -> int:
+        return self.term_steps[-1].stop
+
+    @property
+    def parts(self) -> int:
+        return 2 if self.fusion.paired else 1
+
+    @property
+    def tile_width(self) -> int:
+        """A tile has so many output columns."""
+        return self.config.tile_n // self.parts
+
+    @cached_property
+    def segment_tiles(self) -> list[range]:
+        """These are the column tiles of each segment."""
+        return _consecutive([-(-segment.width // self.tile_width) for segment in self.segments])
+
+    @property
+    def column_tiles(self) -> int:
+        return self.segment_tiles[-1].stop
+
+    @property
+    def column_blocks(self) -> int:
+        return self.column_tiles // self.config.cluster_n
+
+    @property
+    def exchange(self) -> Literal["cluster", "grid"] | None:
+        """It says how the tiles of a row reach each other."""
+        if not self.fusion.exchanged_values or self.column_tiles == 1:
+            return None
+        return "cluster" if self.column_blocks == 1 else "grid"
+
+    @property
+    def keeps_columns(self) -> bool:
+        """It says whether each CTA must stay in one column of tiles."""
+        sums = self.segments[0].of_kind(ColumnSumsKind)
+        return bool(self.exchange or sums or self.buffers.resident_weight)
+
+    @cached_property
+    def schedule(self) -> Schedule:
+        weight_bytes = 2 * sum(self.ks) * self.column_tiles * self.config.tile_n
+        block_rows = self.config.tile_m * self.config.cluster_m
+        row_by_row = self.keeps_columns or weight_bytes <= _L2_WEIGHT_BYTES
+        return Schedule(block_rows, self.column_blocks, 1 if row_by_row else 2048 // block_rows)
+
+    def clusters(self, capacity: int) -> int:
+        """Returns how many clusters to launch at most, where `capacity` fit on the GPU."""
+        return capacity - capacity % self.column_blocks if self.keeps_columns else capacity
+
+    def mailbox_words(self, clusters: int) -> int:
+        """Returns the int64 workspace of the grid exchange: two words for each consumer thread."""
+        return clusters * self.config.cluster_size * CONSUMER_WARPS * 32 * 2
+
+    @cached_property
+    def staged_inputs(self) -> list[Operand]:
+        return [operand for operand in self.segments[0].of_kind(InputTileKind) if operand.by_tma]
+
+    @cached_property
+    def output_item_bytes(self) -> int:
+        outputs = [
+            operand for segment in self.segments for operand in segment.of_kind(OutputTileKind)
+        ]
+        return max((ITEM_BYTES[operand.dtype] for operand in outputs), default=0)
+
+    @cached_property
+    def k_vector_index(self) -> int | None:
+        kinds = [operand and operand.kind for operand in self.segments[0].operands]
+        return kinds.index(DepthVectorKind) if DepthVectorKind in kinds else None
+
+    @property
+    def _spare_registers(self) -> int:
+        """Estimates a consumer's spare long-lived registers. The spill tests hold it to that."""
+        segment, accumulators = self.segments[0], self.config.strips * self.config.tile_n // 2
+        inputs = _REGISTERS_PER_INPUT * len(
+            segment.of_kind(InputTileKind) + segment.of_kind(TableKind)
+        )
+        # Saved statistics go with a second visit to an input, which stays packed in registers.
+        revisited = self.tile_width // 4 if segment.of_kind(InputRowsKind) else 0
+        return _LONG_LIVED_REGISTERS - accumulators - inputs - revisited
+
+    @cached_property
+    def held_vectors(self) -> int:
+        """It says how many of the column vectors, from the first, stay in registers."""
+        stays_in_column = self.column_blocks == 1 or self.exchange
+        if not stays_in_column or len(self.segments) > 1 or self.fusion.scans_input:
+            return 0
+        vectors = self.segments[0].of_kind(ColumnVectorKind)
+        registers = accumulate(self.tile_width * ITEM_BYTES[v.dtype] // 16 for v in vectors)
+        return sum(total <= self._spare_registers for total in registers)
+
+    @cached_property
+    def staged_vectors(self) -> int:
+        most = max(len(segment.of_kind(ColumnVectorKind)) for segment in self.segments)
+        return most - self.held_vectors
+
+    def shared_bytes(self, buffers: Buffers) -> int:
+        config = self.config
+        weight_slots = self.k_steps if buffers.resident_weight else buffers.stages
+        main_loop = 2 * TILE_K * (config.tile_m * buffers.stages + config.tile_n * weight_slots)
+        input_item_bytes = sum(ITEM_BYTES[operand.dtype] for operand in self.staged_inputs)
+        slot_items = CONSUMER_WARPS * 16 * buffers.chunk_width
+        staging = slot_items * (
+            buffers.input_slots * input_item_bytes + buffers.output_slots * self.output_item_bytes
+        )
+        vectors = 2 * self.staged_vectors * self.tile_width * 4
+        if self.k_vector_index is not None:
+            vectors += 2 * TILE_K * (buffers.stages + 1)
+        inbox_rows = 2 * CONSUMER_WARPS * 16 * config.cluster_n if self.exchange == "cluster" else 0
+        inbox = inbox_rows * self.fusion.exchanged_values * 4
+        per_warp = 2 + buffers.input_slots * len(self.staged_inputs)
+        barriers = 8 * (2 * buffers.stages + 2 + CONSUMER_WARPS * per_warp)
+        return main_loop + staging + vectors + inbox + barriers + _PADDING_BYTES
+
+    def _fits(self, buffers: Buffers) -> bool:
+        return self.shared_bytes(buffers) <= SHARED_MEMORY_BYTES
+
+    @cached_property
+    def buffers(self) -> Buffers:
+        # Wide chunks need fewer fences and TMA copies, but more registers and shared memory.
+        item_bytes = [self.output_item_bytes, *(ITEM_BYTES[o.dtype] for o in self.staged_inputs)]
+        light = max(item_bytes) < 4 and len(self.staged_inputs) < 3
+        roomy = (
+            light and self._spare_registers >= 0 and not self.segments[0].of_kind(ColumnSumsKind)
+        )
+        widths = (32, 64) if roomy and self.tile_width % 64 == 0 else (32,)
+        if self.fusion.chunk_width:
+            widths = (self.fusion.chunk_width,)
+        may_keep_weight = self.config.cluster_m == 1 and self.column_blocks == 1
+        least = [Buffers(2, width, 1, 1, False) for width in widths]
+        if may_keep_weight:
+            least += [Buffers(4, width, self.tile_width // width, 2, True) for width in widths]
+        options = [self._grown(buffers) for buffers in least if self._fits(buffers)]
+        if not options:
+            raise ValueError(f"config: {self.config} needs more shared memory than an SM has")
+        return max(options, key=lambda b: (b.resident_weight, min(b.stages, 6), b.chunk_width))
+
+    def _grown(self, buffers: Buffers) -> Buffers:
+        """Spend the shared memory that is left, in order of measured benefit."""
+        for field, goal in (
+            ("stages", 3 if self.config.pingpong else 4),
+            ("output_slots", 2),
+            ("input_slots", 2),
+            ("stages", 4),
+            ("input_slots", self.tile_width // buffers.chunk_width),
+            ("stages", _MAX_STAGES),
+            ("output_slots", 4),
+        ):
+            while getattr(buffers, field) < goal:
+                grown = replace(buffers, **{field: getattr(buffers, field) + 1})
+                if not self._fits(grown):
+                    break
+                buffers = grown
+        return buffers
+
+
+def _consecutive(counts: list[int]) -> list[range]:
+    return [range(end - n, end) for n, end in zip(counts, accumulate(counts), strict=True)]

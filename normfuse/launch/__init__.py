@@ -1,0 +1,1 @@
+"""Tensors become kernel arguments here. No other layer starts a kernel."""

@@ -1,0 +1,116 @@
+"""Pairs a fusion with the Hopper GEMM: describes the tensors, finds the kernel, and launches it."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from normfuse.kernels.sm90.gemm.spec import CONSUMER_WARPS, GemmSpec, Operand, Segment
+from normfuse.launch.devices import hardware_of
+from normfuse.launch.layout import DTYPE_NAMES, LAY_OUT, as_gemm_inputs, has_tma_rows
+from normfuse.launch.start import launch
+from normfuse.planning.hardware import Hardware
+from normfuse.protocol.config import GemmConfig
+from normfuse.protocol.declarations import Argument, arguments_of
+from normfuse.protocol.fusion import Fusion
+from normfuse.protocol.kinds import TensorKind
+from normfuse.runtime import jit
+
+
+class _Description(NamedTuple):
+    """These are the fields of a `GemmSpec` that follow from the tensors. They are quick to hash."""
+
+    dtype: str
+    ks: tuple[int, ...]
+    segments: tuple[Segment, ...]
+    x_transposed: bool
+    weight_transposed: bool
+
+
+class _Prepared(NamedTuple):
+    kernel: jit.Kernel
+    clusters: int
+    mailbox_words: int
+
+
+def launch_gemm(
+    fusion: Fusion,
+    config: GemmConfig,
+    xs: Sequence[Tensor],
+    weights: Sequence[Tensor],
+    arguments: Sequence[Sequence[object]],
+    key: str = "",
+) -> None:
+    """Runs `fusion` on `x @ weight.T`, with one `fusion.Arguments` for each weight or pair.
+
+    Several `xs` take one weight each, and the fusion gets the sum of their products. `key` is
+    the registry's, for a fusion that is the user's.
+    """
+    x, *_ = xs
+    if not x.shape[0]:
+        return
+    xs, x_transposed = as_gemm_inputs(xs)
+    weights, weight_transposed = as_gemm_inputs(weights)
+
+    declared, parts = arguments_of(type(fusion)), 1 + fusion.paired
+    segments, values = [], []
+    for index, given in enumerate(arguments):
+        operands, laid_out = _describe(declared, given)
+        segments.append(Segment(weights[index * parts].shape[0], operands))
+        values.append(laid_out)
+    ks = tuple([each.shape[1] for each in xs])
+    description = _Description(
+        DTYPE_NAMES[x.dtype], ks, tuple(segments), x_transposed, weight_transposed
+    )
+
+    gpu = hardware_of(x.get_device())
+    prepared = _prepare(fusion, config, description, gpu, key)  # type: ignore[arg-type]
+    mailboxes = None
+    if prepared.mailbox_words:
+        mailboxes = x.new_zeros(prepared.mailbox_words, dtype=torch.int64)
+    launch(prepared.kernel, x, xs, weights, values, mailboxes, prepared.clusters)
+
+
+def operands_of(fusion: Fusion, **values: Tensor | float | None) -> Sequence[object]:
+    """Puts values in the order of `fusion.Arguments`, whose annotations are the device's types."""
+    arguments: Sequence[object] = fusion.Arguments(**values)
+    return arguments
+
+
+def column_sum_workspace(config: GemmConfig, width: int, like: Tensor) -> Tensor:
+    """Allocates what a `ColumnSums` operand takes: a row of partial sums for each warp."""
+    teams = hardware_of(like.get_device()).capacity(1) // -(-width // config.tile_n)
+    return like.new_zeros(teams * CONSUMER_WARPS, width, dtype=torch.float32)
+
+
+def _describe(
+    declared: Sequence[Argument], given: Sequence[object]
+) -> tuple[tuple[Operand | None, ...], list[object]]:
+    """Returns what is compiled in about each value, and the values as the kernel needs them."""
+    operands: list[Operand | None] = [None] * len(given)
+    values = list(given)
+    for index, value in enumerate(given):
+        if value is None:
+            continue
+        kind = declared[index].kind
+        if issubclass(kind, TensorKind) and isinstance(value, Tensor):
+            values[index] = tensor = LAY_OUT[kind.layout](value)
+            by_tma = kind.is_tile and has_tma_rows(tensor)
+            dtype = DTYPE_NAMES[tensor.dtype]
+            operands[index] = Operand(kind, dtype, by_tma, kind.compiled_width(tensor))
+        else:
+            operands[index] = Operand(kind)
+    return tuple(operands), values
+
+
+@functools.cache
+def _prepare(
+    fusion: Fusion, config: GemmConfig, description: _Description, gpu: Hardware, key: str
+) -> _Prepared:
+    watchdog = jit.watchdog_requested()
+    spec = GemmSpec(fusion, config, **description._asdict(), watchdog=watchdog, fusion_key=key)
+    clusters = spec.clusters(gpu.capacity(config.cluster_size))
+    mailbox_words = spec.mailbox_words(clusters) if spec.exchange == "grid" else 0
+    return _Prepared(jit.kernel(spec), clusters, mailbox_words)

@@ -1,0 +1,1 @@
+"""These modules carry a call from Python to an op's implementation."""

@@ -1,0 +1,146 @@
+"""Gives a registered op its backward, with the saved values and the gradients going by name."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
+
+import torch
+from torch import Tensor
+
+from normfuse.ops.dispatch.records import flat_values, tensors_in
+from normfuse.ops.dispatch.registration import Arguments, Outputs, RegisteredOp, library
+from normfuse.ops.dispatch.stowing import stow, unstow
+
+Saved = TypeVar("Saved")
+
+Gradients: TypeAlias = Mapping[str, Tensor | Sequence[Tensor | None] | None]
+"""They go by the names in the op's schema. An argument that is left out gets none."""
+
+
+class Tape(NamedTuple, Generic[Saved]):
+    """This is what an op leaves for its backward."""
+
+    saved: Saved
+    """Its tensors, in NamedTuples and lists at any depth, go through `save_for_backward`."""
+    frozen: Sequence[Tensor | None] = ()
+    """These outputs must not require a gradient."""
+
+
+def register_backward(
+    op: RegisteredOp[Arguments, Outputs],
+    save: Callable[[Arguments, Outputs], Tape[Saved]],
+    backward: Callable[[Saved, Outputs], Gradients],
+) -> None:
+    """`backward` gets the outputs' gradients in the outputs' form, with `None` for unused ones.
+
+    It is not called if all are unused.
+    """
+    rule = _Rule(op, save, backward)
+    _register_with_dispatcher(rule)
+    op.differentiable = _bypassing_dispatcher(rule)
+
+
+@dataclass(frozen=True)
+class _Rule(Generic[Arguments, Outputs, Saved]):
+    """This is an op's derivative, which is the same through the dispatcher and around it."""
+
+    op: RegisteredOp[Arguments, Outputs]
+    save: Callable[[Arguments, Outputs], Tape[Saved]]
+    backward: Callable[[Saved, Outputs], Gradients]
+
+    def record(self, ctx: Any, arguments: Arguments, outputs: Outputs) -> None:
+        tape = self.save(arguments, outputs)
+        ctx.saved, tensors = stow(tape.saved)
+        ctx.save_for_backward(*tensors)
+        ctx.mark_non_differentiable(*tensors_in(tape.frozen))
+        ctx.set_materialize_grads(False)
+
+    def gradients(self, ctx: Any, grads: Outputs) -> Gradients:
+        # Checked up front: a gradient penalty would otherwise lose this op's share in silence.
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                f"{self.op.overload.name()} got create_graph=True, but has no double backward; only"
+                " first-order gradients are allowed"
+            )
+        if not tensors_in([grads]):
+            return {}
+        found = self.backward(unstow(ctx.saved, ctx.saved_tensors), grads)
+        assert found.keys() <= set(self.op.layout.names), "a gradient is for no argument"
+        return found
+
+
+def _register_with_dispatcher(rule: _Rule[Arguments, Outputs, Saved]) -> None:
+    op = rule.op
+
+    def setup(ctx: Any, inputs: Sequence[object], output: object) -> None:
+        rule.record(ctx, op.layout.unpack(inputs), op.named_outputs(output))
+        ctx.no_gradients = list(map(_no_gradient, inputs))
+
+    def backward(ctx: Any, *grads: object) -> tuple[object, ...]:
+        only, *others = grads
+        found = rule.gradients(ctx, op.named_outputs(grads if others else only))
+        return tuple(map(found.get, op.layout.names, ctx.no_gradients))
+
+    torch.library.register_autograd(op.overload, backward, setup_context=setup, lib=library)
+
+
+def _bypassing_dispatcher(rule: _Rule[Arguments, Outputs, Saved]) -> Callable[[Arguments], Outputs]:
+    """The dispatcher's autograd wrapper would add a third to the host's time for a step."""
+    op = rule.op
+
+    def forward(ctx: Any, arguments: Arguments, *_: Tensor) -> tuple[object, ...]:
+        outputs = op.implementation(arguments)
+        rule.record(ctx, arguments, outputs)
+        named = zip(op.layout.names, flat_values(arguments), strict=True)
+        ctx.no_gradients = {
+            name: _no_gradient(value) for name, value in named if _holds_tensors(value)
+        }
+        ctx.outputs, tensors = stow(outputs)
+        return ctx.outputs, *tensors
+
+    def backward(ctx: Any, _: None, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        found = rule.gradients(ctx, unstow(ctx.outputs, grads))
+        flat: list[Tensor | None] = []
+        for name, nothing in ctx.no_gradients.items():
+            gradient = found.get(name, nothing)
+            flat += gradient if isinstance(gradient, Sequence) else [gradient]
+        return None, *flat
+
+    # Profilers and `grad_fn` show the class's name.
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function: Any = type(op.overload.name(), (torch.autograd.Function,), methods)
+
+    def call(arguments: Arguments) -> Outputs:
+        stowed, *tensors = function.apply(arguments, *tensors_in(arguments))
+        outputs: Outputs = unstow(stowed, tensors)
+        return outputs
+
+    return call
+
+
+def check_prepared_for_backward(flag: str, value: bool) -> None:
+    """This guards callers of `torch.ops.normfuse`. The public functions set the flag themselves."""
+    if not value:
+        raise RuntimeError(f"{flag} is False; it must be True when gradients are needed")
+
+
+def is_trained(tensor: Tensor | None) -> bool:
+    return tensor is not None and tensor.requires_grad
+
+
+def gradient_dtype(tensor: Tensor | None) -> torch.dtype | None:
+    """Returns the dtype of the tensor's gradient, or `None` if it needs none."""
+    return tensor.dtype if tensor is not None and tensor.requires_grad else None
+
+
+def _holds_tensors(value: object) -> bool:
+    if isinstance(value, list):
+        return bool(tensors_in(value))
+    return value is not None and isinstance(value, Tensor)
+
+
+def _no_gradient(value: object) -> list[None] | None:
+    """Autograd wants a list for a list of tensors, and takes an empty list for one."""
+    if isinstance(value, list) and all(isinstance(item, Tensor) for item in value):
+        return [None] * len(value)
+    return None

@@ -1,0 +1,1 @@
+"""These are the pieces that the ops are made of, each forward and backward."""

@@ -1,0 +1,139 @@
+"""This is a model of how long a GEMM takes on Hopper, fused or not. Times are in microseconds.
+
+The constants are cycle counts measured inside the kernel. None depends on a problem's shape.
+"""
+
+import math
+
+from normfuse.planning.hardware import Hardware
+from normfuse.planning.problem import Problem
+from normfuse.protocol.config import MAX_CLUSTER_SIZE, TILE_K, GemmConfig
+
+_CYCLES_PER_MICROSECOND = 1750
+_MULTIPLY_ADDS_PER_CYCLE = 2048  # Of one SM.
+_SM_INTAKE_BYTES_PER_CYCLE = 61
+_STEP_LATENCY_CYCLES = 290
+_SCANNED_STEP_LATENCY_CYCLES = 480
+_RESIDENT_WEIGHT_BYTES = 128 * 1024
+_L2_BYTES = 36 << 20
+_ACHIEVED_BANDWIDTH = 0.86
+_GEMM_LAUNCH = 3.8
+_HELPER_LAUNCH = 2.0
+# Of arithmetic and of memory traffic, by how many elements the rows are aligned to.
+_CUBLAS_EFFICIENCY = {8: (0.92, 1.0), 4: (0.3, 0.7), 2: (0.2, 0.5), 1: (0.1, 0.3)}
+
+
+def fused_time(problem: Problem, config: GemmConfig, gpu: Hardware) -> float:
+    column_blocks = problem.column_tiles(config) // config.cluster_n
+    clusters, exchange = gpu.capacity(config.cluster_size), problem.exchange(config)
+    if exchange:
+        clusters -= clusters % column_blocks
+    blocks = _ceil_div(problem.rows, config.tile_m * config.cluster_m) * column_blocks
+    turns = _ceil_div(blocks, clusters)
+
+    main_loop = _ceil_div(problem.k, TILE_K) * _step_cycles(problem, config, column_blocks)
+    epilogue = _epilogue_cycles(problem, config)
+    if config.pingpong:
+        # Beside the other warpgroup's K loop an epilogue is slower, and slows that loop a little.
+        period = max(main_loop + epilogue / 10, (main_loop + 1.4 * epilogue) / 2)
+        cycles = (turns - 1) * period + main_loop + epilogue
+    else:
+        # The warpgroups drift apart, which hides some of it, unless peers hold them together.
+        exposed = epilogue if exchange else 0.6 * epilogue
+        cycles = turns * (main_loop + exposed) + epilogue - exposed
+
+    tile_bytes = sum(problem.widths) * (problem.input_bytes + problem.output_bytes)
+    traffic = _operand_bytes(problem) + problem.rows * tile_bytes
+    overflow = 2 * problem.k * problem.weight_rows - _L2_BYTES
+    if exchange and overflow > 0:  # Every turn sweeps the whole weight, and waits for DRAM.
+        traffic += turns * overflow
+        cycles *= 1.12
+    memory = streaming_time(traffic, gpu)
+    if problem.backward:
+        fits_cluster = problem.column_tiles(config) <= MAX_CLUSTER_SIZE
+        if exchange == "grid" and fits_cluster and problem.k <= 1024:
+            cycles *= 1.13  # Input tiles crowd L2, and so short a K loop cannot hide the mailboxes.
+        if config.strips > 1 and problem.k <= 256:
+            memory *= 1.04  # The second strip's inputs are not requested until the first has room.
+    helpers = (exchange == "grid") * _HELPER_LAUNCH
+    if problem.folds:
+        helpers += 1.4 * _HELPER_LAUNCH * problem.weight_count
+        helpers += streaming_time(4 * problem.weight_rows * problem.k, gpu)
+    if problem.padded:  # The weights are still copied, and rows with gaps cross memory more slowly.
+        nbytes = problem.k * (6 * problem.weight_rows + problem.rows)
+        helpers += _HELPER_LAUNCH * problem.weight_count + streaming_time(nbytes, gpu)
+    elif problem.k % 8:  # The operands are copied to rows that TMA can address.
+        helpers += 2 * _HELPER_LAUNCH + 3 * streaming_time(_operand_bytes(problem), gpu)
+    return _GEMM_LAUNCH + _overlapped(cycles / _CYCLES_PER_MICROSECOND, memory) + helpers
+
+
+def split_time(problem: Problem, gpu: Hardware) -> float:
+    """Estimates cuBLAS, with one kernel for each norm or activation."""
+    alignment = math.gcd(8, problem.k, *problem.widths)
+    efficiency, streaming_efficiency = _CUBLAS_EFFICIENCY[alignment]
+    rate = gpu.capacity(1) * _MULTIPLY_ADDS_PER_CYCLE * _CYCLES_PER_MICROSECOND * efficiency
+    product_bytes = 2 * problem.rows * problem.weight_rows
+    arithmetic = problem.rows * problem.k * problem.weight_rows / rate
+    time = _overlapped(
+        arithmetic,
+        streaming_time(_operand_bytes(problem) + product_bytes, gpu) / streaming_efficiency,
+    )
+    time += _GEMM_LAUNCH * problem.weight_count
+    if problem.scan:
+        normed_bytes = 2 * problem.rows * problem.k
+        # A small output is read back from L2, which helps only a GEMM that waits for memory.
+        passes = 1 if normed_bytes <= _L2_BYTES // 2 and alignment == 8 else 2
+        time += _HELPER_LAUNCH + streaming_time(passes * normed_bytes, gpu)
+    if problem.reduces_rows or problem.activated or problem.input_bytes:
+        tile_bytes = sum(problem.widths) * (problem.input_bytes + problem.output_bytes)
+        if problem.output_bytes > 2 and not problem.input_bytes:
+            tile_bytes -= 2 * sum(problem.widths)  # The product itself serves as an output.
+        time += _HELPER_LAUNCH + streaming_time(product_bytes + problem.rows * tile_bytes, gpu)
+    return time
+
+
+def _step_cycles(problem: Problem, config: GemmConfig, column_blocks: int) -> float:
+    multiply = config.tile_m * config.tile_n * TILE_K / _MULTIPLY_ADDS_PER_CYCLE
+    resident = (
+        column_blocks == config.cluster_m == 1
+        and 2 * problem.k * config.tile_n <= _RESIDENT_WEIGHT_BYTES - 20_000 * problem.input_bytes
+    )
+    weight_rows = 0 if resident else config.tile_n
+    intake = 2 * TILE_K * (config.tile_m + weight_rows) / _SM_INTAKE_BYTES_PER_CYCLE
+    from_l2 = 2 * (config.tile_m / config.cluster_n + weight_rows / config.cluster_m)
+    if problem.k % 16:  # Rows that straddle L2's sectors take twice the requests.
+        intake = max(intake, 2 * from_l2)
+    cycles = max(multiply, intake, _STEP_LATENCY_CYCLES)
+    if problem.scan:
+        # Filling the registers hides only behind long multiplications by the other warpgroup.
+        exposed = 0.3 * max(1024 - multiply, 0)
+        cycles = max(multiply + exposed, cycles, _SCANNED_STEP_LATENCY_CYCLES * config.strips)
+        cycles += (problem.scan == "layer") * 0.7 * config.tile_m
+    return cycles + 0.04 * from_l2
+
+
+def _epilogue_cycles(problem: Problem, config: GemmConfig) -> float:
+    """Returns one warpgroup's latency, with the SM otherwise idle."""
+    peers = problem.column_tiles(config)
+    per_strip = {None: 200, "cluster": 400 + 45 * peers, "grid": 900 + 70 * peers}
+    per_element = 4 + 4 * (problem.output_bytes + problem.input_bytes) + 6 * problem.activated
+    if any(width % 8 for width in problem.widths):
+        per_element *= 4
+    return config.strips * (per_strip[problem.exchange(config)] + per_element * config.tile_n / 2)
+
+
+def _operand_bytes(problem: Problem) -> int:
+    return 2 * problem.k * (problem.rows + problem.weight_rows)
+
+
+def streaming_time(nbytes: float, gpu: Hardware) -> float:
+    return nbytes / (gpu.bytes_per_microsecond * _ACHIEVED_BANDWIDTH)
+
+
+def _overlapped(first: float, second: float) -> float:
+    """Two demands met at once take the longer one's time, and a little more when they are close."""
+    return float((first**8 + second**8) ** (1 / 8))
+
+
+def _ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)

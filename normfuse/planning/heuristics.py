@@ -1,0 +1,166 @@
+"""Chooses a route and a tiling, by pure functions of the problem and the hardware."""
+
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Generic, Literal, TypeVar
+
+from normfuse.planning.cost import fused_time, split_time
+from normfuse.planning.hardware import Hardware
+from normfuse.planning.problem import Problem
+from normfuse.protocol.config import MAX_CLUSTER_SIZE, AttentionConfig, GemmConfig
+
+Config = TypeVar("Config", GemmConfig, AttentionConfig)
+
+MAX_FUSED_WIDTH = 8192
+SHORTLIST = 10
+_MAX_ROWS = 2**31 - 2**16  # Row indices are 32-bit, and run a cluster's height past the end.
+# All row counts up to a limit share the tiling of one typical count, so varying M compiles little.
+_ROW_CLASSES = (512, 128), (3072, 1536), (24576, 8192), (_MAX_ROWS, 131072)
+
+
+@dataclass(frozen=True)
+class Explanation(Generic[Config]):
+    """It tells how a call runs. `config` is `None` unless the route is `"fused"`."""
+
+    route: Literal["fused", "split", "torch"]
+    reason: str
+    config: Config | None = None
+
+    def __str__(self) -> str:
+        return f"{self.route}: {self.reason}" + (f" ({self.config})" if self.config else "")
+
+
+def choose(problem: Problem, gpu: Hardware) -> Explanation[GemmConfig]:
+    unfused: Literal["torch", "split"] = "torch" if problem.fusion else "split"
+    if obstacle := _obstacle(problem):
+        return Explanation(unfused, obstacle)
+    if problem.reduces_rows and problem.widths[0] > MAX_FUSED_WIDTH:
+        return Explanation(unfused, f"rows wider than {MAX_FUSED_WIDTH} are too wide to fuse")
+    if problem.scan and problem.k % 8 and not problem.fusion:
+        return Explanation("split", "K is no multiple of 8, so fusing would need a copy of x")
+    config = fastest(problem, gpu)
+    if config is None and problem.column_multiple > 1:
+        return Explanation(unfused, f"no tiling has groups of {problem.column_multiple} columns")
+    if config is None:
+        return Explanation(unfused, "this GPU has too few SMs to hold a whole row")
+    if problem.fusion:
+        return Explanation("fused", f"{problem.fusion} runs inside the GEMM", config)
+    sized = problem._replace(rows=max(problem.rows, 1))
+    fused, split = fused_time(sized, config, gpu), split_time(sized, gpu)
+    reason = f"an estimated {fused:.0f} µs fused against {split:.0f} µs split"
+    if fused <= split + _allowance(problem, split):
+        return Explanation("fused", reason, config)
+    return Explanation("split", reason)
+
+
+def estimate(problem: Problem, gpu: Hardware) -> float:
+    """Returns microseconds on the route that `choose` picks."""
+    config = choose(problem, gpu).config
+    return fused_time(problem, config, gpu) if config else split_time(problem, gpu)
+
+
+def pin(problem: Problem, gpu: Hardware, config: GemmConfig) -> Explanation[GemmConfig]:
+    if obstacle := _obstacle(problem) or _misfit(problem, config, gpu):
+        raise ValueError(f"config ({config}) cannot be used: {obstacle}")
+    return Explanation("fused", "pinned by config", config)
+
+
+def candidates(problem: Problem, gpu: Hardware) -> list[GemmConfig]:
+    """Returns the tilings worth considering. No built-in fusion spills in any of them."""
+    tilings = _row_tilings(problem) if problem.reduces_rows else _free_tilings(problem)
+    if problem.fusion:  # Its needs are unknown, so it gets about half of the registers.
+        tallest = 1 if problem.scan else 2
+        tilings = (c for c in tilings if c.strips <= tallest and c.strips * c.tile_n <= 256)
+    return [config for config in tilings if not _misfit(problem, config, gpu)]
+
+
+def shortlist(problem: Problem, gpu: Hardware) -> list[GemmConfig | None]:
+    """Returns what is worth timing, with `None` for the split route.
+
+    First comes what `choose` picks.
+    """
+    sized = problem._replace(rows=max(problem.rows, 1))
+    ranked = sorted(candidates(problem, gpu), key=lambda config: fused_time(sized, config, gpu))
+    options = dict.fromkeys([choose(problem, gpu).config, *ranked[:SHORTLIST], None])
+    return [option for option in options if can_serve(problem, gpu, option)]
+
+
+def can_serve(problem: Problem, gpu: Hardware, config: GemmConfig | None) -> bool:
+    if config is None:
+        return not problem.fusion
+    return not (_obstacle(problem) or _misfit(problem, config, gpu))
+
+
+def fastest(problem: Problem, gpu: Hardware) -> GemmConfig | None:
+    """Returns the tiling to use if the problem is fused at all."""
+    typical = next(rows for limit, rows in _ROW_CLASSES if problem.rows <= limit)
+    return _fastest(problem._replace(rows=typical), gpu)
+
+
+@functools.lru_cache(maxsize=1024)
+def _fastest(problem: Problem, gpu: Hardware) -> GemmConfig | None:
+    return min(candidates(problem, gpu), key=lambda c: fused_time(problem, c, gpu), default=None)
+
+
+def _allowance(problem: Problem, split: float) -> float:
+    """Returns by how many microseconds the fused estimate may exceed the split one and win."""
+    if not (problem.reduces_rows or problem.scan or problem.activated or problem.input_bytes):
+        return -3 - 0.05 * split  # For a bare GEMM, cuBLAS is the safer choice.
+    # Short calls are bound by the host, where one launch beats two.
+    return 4 if problem.rows < 4096 else 0
+
+
+def _row_tilings(problem: Problem) -> Iterator[GemmConfig]:
+    # Backward keeps an input in registers; input tiles take registers and the room of stages.
+    is_crowded = problem.input_bytes and problem.k > 256
+    widest_tall = 128 if problem.backward or problem.input_bytes > 2 else 192
+    widest_short = 192 if problem.backward or is_crowded else 256
+    strains_l2 = problem.k % 16 and problem.k > 512 and problem.widths[0] > 256
+    if strains_l2 and not problem.backward and not problem.widths[0] % 8:
+        yield GemmConfig(128, 256, 2, 1, pingpong=False)  # The tiling that asks least of it.
+    for tile_m, widest in ((128, widest_tall), (64, widest_short)):
+        for tile_n in range(32, widest + 1, 32):
+            tiles = -(-problem.weight_rows // tile_n)
+            # The widest accumulators leave no registers for the messages of a large cluster.
+            if tiles <= (3 if tile_m * tile_n > 128 * 160 else MAX_CLUSTER_SIZE):
+                yield GemmConfig(tile_m, tile_n, 1, tiles)
+            if tiles > 2 and tile_m == 128 <= tile_n:
+                yield GemmConfig(tile_m, tile_n, 1, 2 - tiles % 2)
+                yield GemmConfig(tile_m, tile_n, 2, 2 - tiles % 2)
+
+
+def _free_tilings(problem: Problem) -> Iterator[GemmConfig]:
+    tiles = [(128, n, False) for n in (64, 128, 192, 256)] + [(64, n, True) for n in (64, 128, 256)]
+    if not problem.scan:
+        tiles += [(128, 128, True), (128, 192, True)]
+    if (least := math.lcm(32, problem.column_multiple) * (1 + problem.paired)) in (160, 224):
+        tiles += [(128, least, False), (64, least, True)]
+    for tile_m, tile_n, pingpong in tiles:
+        for cluster_m, cluster_n in ((1, 1), (2, 1), (1, 2)):
+            yield GemmConfig(tile_m, tile_n, cluster_m, cluster_n, pingpong)
+
+
+def _obstacle(problem: Problem) -> str | None:
+    """Returns why no tiling can serve the problem."""
+    if not problem.k or not all(problem.widths):
+        return "a weight is empty"
+    if problem.rows > _MAX_ROWS:
+        return f"there are more than {_MAX_ROWS} rows"
+    return None
+
+
+def _misfit(problem: Problem, config: GemmConfig, gpu: Hardware) -> str | None:
+    """Returns why this tiling cannot serve the problem, if it cannot."""
+    if problem.paired and config.tile_n % 64:
+        return "a gated pair needs tile_n to be a multiple of 64"
+    if config.tile_n // (1 + problem.paired) % problem.column_multiple:
+        return f"the fusion needs a multiple of {problem.column_multiple} columns in each tile"
+    tiles = problem.column_tiles(config)
+    if tiles % config.cluster_n:
+        return f"cluster_n must divide the number of column tiles, {tiles}"
+    needed = tiles // config.cluster_n if problem.reduces_rows else 1
+    if needed > gpu.capacity(config.cluster_size):
+        return f"a row needs {needed} clusters at once, and {gpu.capacity(config.cluster_size)} fit"
+    return None

@@ -1,0 +1,59 @@
+"""Decides a kernel's route on a Hopper GPU: a pinned config, else a tuned one, else the model's."""
+
+import functools
+import warnings
+
+from normfuse.kernels.sm90.attention.spec import check_cta_heads, cta_head_counts
+from normfuse.planning import heuristics, tuned
+from normfuse.planning.hardware import Hardware
+from normfuse.planning.heuristics import Explanation
+from normfuse.planning.problem import AttentionProblem, Problem
+from normfuse.protocol.config import AttentionConfig, GemmConfig
+
+
+@tuned.cached_plan
+def plan_gemm(
+    gpu: Hardware, dtype: str, problem: Problem, config: GemmConfig | None
+) -> Explanation[GemmConfig]:
+    if config is not None:
+        return heuristics.pin(problem, gpu, config)
+    question = gemm_question(gpu, dtype, problem)
+    for answer in tuned.ask(question, lambda: heuristics.shortlist(problem, gpu)):
+        if heuristics.can_serve(problem, gpu, answer):
+            return Explanation("fused" if answer else "split", "tuned", answer)
+        warnings.warn(f"normfuse is ignoring the tuned {answer}, which does not fit", stacklevel=2)
+    return heuristics.choose(problem, gpu)
+
+
+def gemm_question(gpu: Hardware, dtype: str, problem: Problem) -> tuned.Question:
+    """Fields at their defaults are left out, so a new one does not change stored questions."""
+    rounded = problem._replace(rows=1 << max(problem.rows - 1, 0).bit_length())._asdict()
+    defaults = Problem._field_defaults.items()
+    fields = {name: value for name, value in rounded.items() if (name, value) not in defaults}
+    fields["depth"] = fields.pop("k")  # Format version 1 calls it so.
+    return tuned.question(gpu.name, "gemm", fields | {"dtype": dtype})
+
+
+@functools.lru_cache(maxsize=1024)
+def is_faster(gpu: Hardware, these: tuple[Problem, ...], those: tuple[Problem, ...]) -> bool:
+    def total_time(problems: tuple[Problem, ...]) -> float:
+        return sum(heuristics.estimate(problem, gpu) for problem in problems)
+
+    return total_time(these) < total_time(those)
+
+
+@tuned.cached_plan
+def plan_attention(
+    gpu_name: str, problem: AttentionProblem, config: AttentionConfig | None
+) -> Explanation[AttentionConfig]:
+    """Chooses among the fused kernel's configs."""
+    shape = problem.heads, problem.head_size, problem.norms
+    if config:
+        check_cta_heads(config, *shape)
+        return Explanation("fused", "pinned by config", config)
+    options = [AttentionConfig(count) for count in cta_head_counts(*shape)]
+    question = tuned.question(gpu_name, "attention", problem._asdict())
+    for answer in tuned.ask(question, lambda: options):
+        return Explanation("fused", "tuned", answer)
+    most_heads, *_ = options
+    return Explanation("fused", "one kernel covers all the heads", most_heads)

@@ -1,0 +1,1 @@
+"""This is every op in plain PyTorch, which is both the specification and the `torch` route."""

@@ -1,0 +1,130 @@
+"""Cuts dense or jagged sequences into tiles of equal size, for attention in plain PyTorch.
+
+Every size follows from the tensors' shapes, so a CUDA graph can be replayed with other offsets.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+_SCORES_AT_ONCE = 1 << 27
+_TALLEST_TILE = 256
+
+
+class Sequences(NamedTuple):
+    """It says where each sequence lies among a tensor's rows."""
+
+    bounds: Tensor
+    """These are the `B + 1` offsets, in order and in range."""
+    rows: int
+    length: int | None
+    """This is the length of every sequence, if they are dense."""
+
+    @staticmethod
+    def of(tensor: Tensor, offsets: Tensor | None) -> "Sequences":
+        """Bad offsets are tamed as the kernels tame the queries'."""
+        if offsets is None:
+            batch, length = tensor.shape[:2]
+            bounds = torch.arange(batch + 1, device=tensor.device) * length
+            return Sequences(bounds, batch * length, length)
+        clamped = offsets.to(tensor.device, torch.int64).clamp(0, len(tensor))
+        return Sequences(clamped.cummax(0).values, len(tensor), None)
+
+    @property
+    def batch(self) -> int:
+        return len(self.bounds) - 1
+
+    def longest(self) -> int:
+        """Returns an upper bound, which is tight wherever the host may wait for the offsets."""
+        if self.length is not None:
+            return self.length
+        is_captured = self.bounds.is_cuda and torch.cuda.is_current_stream_capturing()
+        if is_captured or self.bounds.is_meta:
+            return self.rows
+        return int(self.bounds.diff().max()) if self.batch else 0
+
+    def zero_outside(self, rows: Tensor) -> Tensor:
+        """Returns `rows` with zeros in those that belong to no sequence."""
+        if self.length is not None:
+            return rows
+        index = torch.arange(self.rows, device=rows.device)
+        inside = (index >= self.bounds[0]) & (index < self.bounds[-1])
+        return torch.where(inside.view(-1, *[1] * (rows.dim() - 1)), rows, 0)
+
+
+class DenseTiles(NamedTuple):
+    """These are whole sequences of one length."""
+
+    batch: slice
+    length: int
+    inside: None = None
+
+    def read(self, rows: Tensor) -> Tensor:
+        return torch.unflatten(rows, 0, (-1, self.length))[self.batch]
+
+    def add_to(self, rows: Tensor, tiles: Tensor) -> None:
+        self.read(rows).add_(tiles)
+
+
+class GatheredTiles(NamedTuple):
+    """Runs of rows, each padded to one length."""
+
+    places: Tensor
+    inside: Tensor
+    """It says which of the `[tiles, length]` places hold a row of the run."""
+
+    @staticmethod
+    def between(starts: Tensor, ends: Tensor, length: int, rows: int) -> "GatheredTiles":
+        index = starts[:, None] + torch.arange(length, device=starts.device)
+        return GatheredTiles(index % rows, index < ends[:, None])
+
+    def read(self, rows: Tensor) -> Tensor:
+        return self._without_padding(rows[self.places])
+
+    def add_to(self, rows: Tensor, tiles: Tensor) -> None:
+        index, terms = self.places.flatten(), self._without_padding(tiles).flatten(0, 1)
+        # On each device, this is the form that adds in a fixed order.
+        if rows.is_cuda:
+            rows.index_put_((index,), terms, accumulate=True)
+        else:
+            rows.index_add_(0, index, terms)
+
+    def _without_padding(self, tiles: Tensor) -> Tensor:
+        return torch.where(self.inside[:, :, None, None], tiles, 0)
+
+
+Tiles = DenseTiles | GatheredTiles
+
+
+def tile_pairs(
+    queries: Sequences, keys: Sequences, heads: int, head_size: int
+) -> Iterator[tuple[Tiles, Tiles]]:
+    """Yields tiles of queries, each with all the keys of its sequence, in batches of bounded
+    memory.
+    """
+    window = keys.longest()
+    if not (queries.rows and queries.batch and window):
+        return
+    height = queries.length or min(max(queries.rows // queries.batch, 1), _TALLEST_TILE)
+    step = max(_SCORES_AT_ONCE // (max(height, head_size) * window * heads), 1)
+    if queries.length and keys.length:
+        for first in range(0, queries.batch, step):
+            batch = slice(first, first + step)
+            yield DenseTiles(batch, queries.length), DenseTiles(batch, keys.length)
+        return
+
+    tile_counts = (queries.bounds.diff() + height - 1) // height
+    tile_ends = tile_counts.cumsum(0)
+    most_tiles = queries.batch + (0 if queries.length else queries.rows // height)
+    for first in range(0, most_tiles, step):
+        tile = torch.arange(first, min(first + step, most_tiles), device=tile_ends.device)
+        owner = torch.searchsorted(tile_ends, tile, right=True).clamp(max=queries.batch - 1)
+        start = queries.bounds[owner] + (tile - (tile_ends - tile_counts)[owner]) * height
+        end = queries.bounds[owner + 1]
+        key_end = torch.where(start < end, keys.bounds[owner + 1], 0)
+        yield (
+            GatheredTiles.between(start, end, height, queries.rows),
+            GatheredTiles.between(keys.bounds[owner], key_end, window, keys.rows),
+        )

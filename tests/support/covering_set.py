@@ -1,0 +1,225 @@
+"""Calls whose kernels, between them, cover what the planner can choose."""
+
+import itertools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+import normfuse
+from normfuse import GemmConfig
+from normfuse.planning import heuristics
+from normfuse.planning.hardware import H100
+from normfuse.planning.problem import Problem
+from tests.support import harness
+from tests.support.planning import forced_plan, planned_specs
+
+# What an epilogue reads and writes for each element.
+FORWARD_BYTES = {"affine": (0, 2), "residual": (2, 4), "fp32": (8, 6)}
+BACKWARD_BYTES = {"x_hat": (2, 2), "bf16": (4, 4), "fp32": (8, 8)}
+ROW_WIDTHS = 36, 100, 512, 1001, 4092, 4096, 16384, 50257, 131072
+AS_PLANNED = object()
+
+
+class Covered(NamedTuple):
+    """The one kernel of a call whose description has `words`."""
+
+    label: str
+    words: str
+    op: Callable
+    make_arguments: Callable
+    training: bool = False
+    forced: object = AS_PLANNED
+    """A tiling for the last GEMM of the forward pass, or `None` to split every GEMM."""
+    expected: GemmConfig | None = None
+
+    def __str__(self):
+        return self.label
+
+    def spec(self):
+        def plan():
+            return planned_specs(self.op, self.make_arguments(), training=self.training)
+
+        def is_meant(problem):
+            return self.forced is None or "reduces_rows" not in problem
+
+        specs = plan() if self.forced is AS_PLANNED else forced_plan(self.forced, is_meant, plan)
+        (spec,) = {spec for spec in specs if self.words in str(spec)}
+        assert self.expected is None or spec.config == self.expected
+        return spec
+
+
+def in_fp32(arguments, *names):
+    return arguments | {name: arguments[name].float() for name in names if name in arguments}
+
+
+def chosen_row_tilings(operand_sets, backward):
+    """The widest row for each tile and kind of exchange; for large tiles, with each operand set."""
+    cover = {}
+    widths = [*range(24, 2048, 32), 2048, 4096]
+    for width, rows, k, options in itertools.product(
+        widths, (128, 8192, 262144), (72, 1000, 1024), operand_sets
+    ):
+        if options == "x_hat" and width > 2048:
+            continue
+        problem = Problem(rows, k, (width,), True, None, *operand_sets[options], backward=backward)
+        if config := heuristics.choose(problem, H100).config:
+            roomy = config.strips * config.tile_n < (192 if backward else 256)
+            key = config.tile_m, config.tile_n, problem.exchange(config), roomy or options
+            cover[key] = rows, k, width, options, config
+    return cover.values()
+
+
+def forward_epilogue(rows, k, width, options, config):
+    def arguments():
+        extras = {"affine": harness.AFFINE, "residual": (*harness.AFFINE, "residual")}
+        given = harness.linear_norm_inputs(
+            "meta", rows, k, width, extras=extras.get(options, harness.EVERYTHING)
+        )
+        if options == "fp32":
+            given = in_fp32(given, "norm_weight", "norm_bias", "residual", "post_residual")
+        return given | {"norm": "layer", "return_prenorm": options != "affine"}
+
+    label = f"forward {options} K={k} N={width} {config}"
+    return Covered(label, "NormForward", normfuse.linear_norm, arguments, expected=config)
+
+
+def backward_epilogue(rows, k, width, options, config):
+    def arguments():
+        extras = ["norm_weight", "norm_bias", *["residual"] * (options == "fp32")]
+        given = harness.chain_inputs("meta", rows, (64, width, k), extras=extras)
+        if options == "fp32":
+            given = in_fp32(given, *extras)
+        return given | {"norm": "layer", "return_prenorm": options != "x_hat"}
+
+    label = f"backward {options} K={k} N={width} {config}"
+    op = normfuse.linear_norm_linear
+    return Covered(label, "NormBackward", op, arguments, training=True, expected=config)
+
+
+def projection(widths, config, norm, activation, dtype=torch.bfloat16):
+    """With every argument that training can bring. Without a norm it is a chain's second GEMM."""
+
+    def arguments():
+        extras = ("bias", "norm_weight") if norm == "rms" else harness.AFFINE
+        if norm is None:
+            given = harness.chain_inputs("meta", 4096, (64, 1000, widths), dtype, extras)
+        else:
+            given = harness.norm_linear_inputs("meta", 4096, 1000, widths, dtype, extras)
+            given |= {"norm": norm, "config": config}
+        return given | {"activation": activation}
+
+    label = f"projection {norm} {activation} N={widths} {config}"
+    if norm is None:
+        op = normfuse.linear_norm_linear
+        return Covered(label, "LazyPreNorm", op, arguments, True, config, config)
+    return Covered(label, "LazyPreNorm", normfuse.norm_linear, arguments, True, expected=config)
+
+
+def projections():
+    """Every tile with every norm. Clusters cost no registers, so one of them stands for all."""
+    for norm in ("rms", "layer", None):
+        for config in heuristics.candidates(Problem(4096, 1000, (768,), scan=norm), H100):
+            if config.cluster_m == 2:
+                yield projection((760, 184), config, norm, "gelu")
+                if config.strips * config.tile_n >= 256:
+                    yield projection((760, 760), config, norm, "swiglu", torch.float16)
+                    yield projection((761, 184), config, norm, "gelu")
+
+
+def other_layout(width, is_transposed):
+    def arguments():
+        given = harness.linear_norm_inputs(
+            "meta", 256, 100, width, torch.float16, harness.EVERYTHING
+        )
+        if is_transposed:
+            given["x"] = harness.transposed(given["x"])
+            given["weight"] = given["weight"].new_empty(100, 1008).T[:width]
+        return given | {"return_prenorm": True, "config": GemmConfig(cluster_n=8)}
+
+    label = f"layout N={width}{' transposed' * is_transposed}"
+    return Covered(label, "NormForward", normfuse.linear_norm, arguments)
+
+
+def rowwise_kernels(width):
+    parameters = "norm_weight", "norm_bias"
+
+    def alone():
+        x, vector = torch.empty(8, width, device="meta"), torch.empty(width, device="meta")
+        return {"x": x.bfloat16(), "normalized_shape": width, "weight": vector, "bias": vector}
+
+    def after_gemm():
+        given = harness.linear_norm_inputs("meta", 8, 8, width, extras=harness.EVERYTHING)
+        given = in_fp32(given, *parameters, "residual", "post_residual")
+        return given | {"norm": "layer", "return_prenorm": True}
+
+    def before_gemm(dtype=torch.bfloat16, **options):
+        given = harness.norm_linear_inputs("meta", 8, width, 8, dtype, harness.AFFINE)
+        return in_fp32(given, *parameters) | {"norm": "layer", "return_prenorm": True} | options
+
+    def folded():
+        return before_gemm(torch.float16, config=GemmConfig())
+
+    for place, words, *call in (
+        ("alone", "norm_forward", normfuse.layer_norm, alone),
+        ("after a GEMM", "norm_forward", normfuse.linear_norm, after_gemm, False, None),
+        ("alone", "norm_backward", normfuse.layer_norm, alone, True),
+        ("before a GEMM", "norm_backward", normfuse.norm_linear, before_gemm, True, None),
+        ("in fp16", "fold", normfuse.norm_linear, folded),
+    ):
+        yield Covered(f"{words} {place} N={width}", words, *call)
+
+
+def unfold():
+    def arguments():
+        given = harness.chain_inputs("meta", extras=harness.AFFINE)
+        return in_fp32(given, "norm_weight", "norm_bias")
+
+    return Covered("unfold", "unfold", normfuse.linear_norm_linear, arguments, True)
+
+
+def attention(sweep, heads, head_size, activations, has_norms):
+    """Without a `sweep` it is the forward kernel."""
+    op = normfuse.flash_norm_attention if has_norms else normfuse.gdpa
+
+    def arguments():
+        has_jagged_keys = sweep is None or (sweep, head_size) == ("queries", 128)
+        keys = [200, 100] if has_jagged_keys else (2, 100 if sweep == "short" else 200)
+        kv_heads = heads if sweep else 1
+        given = harness.attention_inputs(op, "meta", [9, 9], keys, heads, head_size, kv_heads)
+        if sweep is None:
+            given["cu_seqlens_k"] = given["cu_seqlens_k"].long()
+        per_head = tuple(itertools.islice(itertools.cycle(activations), heads))
+        given |= {"activation": per_head if activations[1:] else activations[0], "scale": 0.5}
+        return in_fp32(given, "ln_weight", "ln_bias", "rms_weight")
+
+    label = f"{op.__name__} {sweep or 'forward'} {heads}x{head_size} {'/'.join(activations)}"
+    words = f"{sweep} sweep" if sweep else "heads of"
+    return Covered(label, words, op, arguments, training=sweep is not None)
+
+
+def attention_kernels():
+    for activations in (["gelu"], ["softmax"], ["silu", "relu2"]):
+        for heads, head_size in ((8, 128), (7, 64), (6, 32)):
+            yield attention(None, heads, head_size, activations, False)
+            yield attention(None, heads, head_size, activations, True)
+    yield attention("short", 4, 128, ["gelu_tanh"], False)
+    yield attention("short", 4, 128, ["gelu_tanh"], True)
+    yield attention("short", 8, 128, ["gelu"], True)
+    yield attention("short", 4, 128, ["softmax"], False)
+    yield attention("queries", 4, 128, ["gelu_tanh"], True)
+    yield attention("queries", 7, 64, ["silu", "relu2"], True)
+    yield attention("queries", 6, 32, ["gelu"], True)
+    yield attention("keys", 4, 128, ["gelu"], False)
+    yield attention("keys", 6, 32, ["softmax"], True)
+
+
+COVERING_SET = [
+    *itertools.starmap(forward_epilogue, chosen_row_tilings(FORWARD_BYTES, False)),
+    *itertools.starmap(backward_epilogue, chosen_row_tilings(BACKWARD_BYTES, True)),
+    *projections(),
+    *itertools.starmap(other_layout, itertools.product((1000, 1001), (True, False))),
+    *itertools.chain.from_iterable(map(rowwise_kernels, ROW_WIDTHS)),
+    unfold(),
+    *attention_kernels(),
+]
