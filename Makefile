@@ -1,25 +1,28 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-OLDEST := $(VENV)-oldest
+INSTALLED := $(VENV)/.installed
 READY := $(VENV)/.ready
+OLDEST := $(VENV)-oldest
+PYTEST := -m pytest -n auto --maxprocesses 12 $(PYTEST_FLAGS)
 
-.PHONY: demo test test-oldest-torch test-gpu sanitize stress lint benchmark
+.PHONY: demo test test-all test-oldest-torch test-gpu sanitize stress lint benchmark
 
-demo: $(READY)
+demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
 
 test: $(READY)
-	$(BIN)/python -m pytest -n auto --maxprocesses 12 $(PYTEST_FLAGS)
+	$(BIN)/python $(PYTEST) -m "not slow and not gpu"
+
+test-all: test
+	$(BIN)/python $(PYTEST) -m "slow or gpu"
 
 # The backend reads Dynamo's graphs, whose spelling changes between releases.
-test-oldest-torch: $(READY)
-	$(PYTHON) -m venv $(OLDEST)
-	$(OLDEST)/bin/python -m pip install --quiet --editable . torch==2.11.0 hypothesis pytest-xdist
-	$(OLDEST)/bin/python -m pytest -n auto --maxprocesses 12 tests/test_backend*.py
+test-oldest-torch: $(OLDEST)/.ready
+	$(OLDEST)/bin/python $(PYTEST) tests/compiler/test_backend*.py tests/compat
 
-test-gpu:
-	$(MAKE) test PYTEST_FLAGS=--require-gpu
+test-gpu: $(READY)
+	$(BIN)/python $(PYTEST) -m gpu --require-gpu
 
 # Without its own allocation for each tensor, an overrun would land inside PyTorch's pool unseen.
 sanitize: $(READY)
@@ -29,19 +32,29 @@ sanitize: $(READY)
 # The replays and the timings need the GPU to themselves.
 ALONE := tests/stress/test_replays.py tests/stress/test_scale.py
 stress: $(READY)
-	$(BIN)/python -m pytest --require-gpu -rP -n auto --maxprocesses 12 tests/stress \
-		$(addprefix --ignore ,$(ALONE))
+	$(BIN)/python $(PYTEST) --require-gpu -rP tests/stress $(addprefix --ignore ,$(ALONE))
 	$(BIN)/python -m pytest --require-gpu -rP $(ALONE)
 
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
 	$(BIN)/mypy
 
 benchmark: $(READY)
 	$(BIN)/python -m benchmarks
 
+$(INSTALLED): pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --editable .
+	touch $@
+
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	$(BIN)/python -m pip install --editable '.[dev]'
+	touch $(INSTALLED) $@
+
+$(OLDEST)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/python -m pip install --quiet --editable . torch==2.11.0 hypothesis pytest-xdist
 	touch $@
