@@ -48,17 +48,17 @@ def launch_gemm(
     Several `xs` take one weight each, and the fusion gets the sum of their products. `key` is
     the registry's, for a fusion that is the user's.
     """
-    x, *_ = xs
-    if not x.shape[0]:
+    if not all(map(len, xs)):
         return
     xs, x_transposed = as_gemm_inputs(xs)
     weights, weight_transposed = as_gemm_inputs(weights)
+    x, *_ = xs
 
     declared, parts = arguments_of(type(fusion)), 1 + fusion.paired
     segments, values = [], []
     for index, given in enumerate(arguments):
         operands, laid_out = _describe(declared, given)
-        segments.append(Segment(weights[index * parts].shape[0], operands))
+        segments.append(Segment(len(weights[index * parts]), operands))
         values.append(laid_out)
     ks = tuple([each.shape[1] for each in xs])
     description = _Description(
@@ -95,7 +95,7 @@ def _describe(
         if value is None:
             continue
         kind = declared[index].kind
-        if issubclass(kind, TensorKind) and isinstance(value, Tensor):
+        if isinstance(value, Tensor) and issubclass(kind, TensorKind):
             values[index] = tensor = LAY_OUT[kind.layout](value)
             by_tma = kind.is_tile and has_tma_rows(tensor)
             dtype = DTYPE_NAMES[tensor.dtype]

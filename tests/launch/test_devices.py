@@ -1,32 +1,24 @@
 """Launches go to their tensors' GPU, and fit the part of it that their stream may use."""
 
-import ctypes
-import subprocess
-
 import pytest
 import torch
-import tvm_ffi
 from torch.utils._pytree import tree_map_only
 
 import normfuse
+from normfuse.kernels.sm90.gemm.spec import GemmSpec
 from normfuse.launch.devices import hardware_of
 from tests.support import fusions, harness
-from tests.support.calls import attention_call, chain_call, each_op, norm_linear_call
-from tests.support.harness import ROOT
+from tests.support.calls import (
+    attention_call,
+    chain_call,
+    each_op,
+    linear_norm_call,
+    norm_linear_call,
+)
 from tests.support.planning import planned_launches
+from tests.support.stub_runtime import launch_on_second_gpu
 
-DLPACK_CUDA = 2
 GRID_EXCHANGE = normfuse.GemmConfig(cluster_n=2)
-
-
-def on_second_gpu(tensor):
-    capsule = torch.to_dlpack(
-        torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype)
-    )
-    prototype = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    address = prototype(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
-    (ctypes.c_int * 2).from_address(address + 8)[:] = DLPACK_CUDA, 1
-    return tvm_ffi.from_dlpack(capsule)
 
 
 def wide_call(device):
@@ -43,24 +35,29 @@ def own_fusion_call(device):
     "make_call", [wide_call, own_fusion_call, norm_linear_call, chain_call, attention_call]
 )
 def test_each_launch_goes_to_its_tensors_device_and_then_restores_the_current(make_call, tmp_path):
-    ctypes.CDLL(tvm_ffi.libinfo.find_libtvm_ffi(), ctypes.RTLD_GLOBAL)
     op, arguments = make_call("cpu")
     launches = planned_launches(op, arguments, training=op is not normfuse.gemm)
     assert launches
-    for index, (kernel, arguments) in enumerate(launches):
-        code, library = tmp_path / f"{index}.o", tmp_path / f"{index}.so"
-        code.write_bytes(kernel.code)
-        stub = ROOT / "tests/support/stub_runtime.c"
-        subprocess.check_call(
-            ["gcc", "-shared", "-fPIC", "-Wl,-Bsymbolic", code, stub, "-o", library]
-        )
-        launcher = tvm_ffi.load_module(library)["normfuse_kernel"]
-        launcher(*tree_map_only(torch.Tensor, on_second_gpu, arguments))
-        runtime = ctypes.CDLL(library)
-        devices = [
-            ctypes.c_int.in_dll(runtime, n).value for n in ("launch_device", "current_device")
-        ]
-        assert devices == [1, 0], kernel.spec
+    for launch in launches:
+        assert launch_on_second_gpu(launch, tmp_path) == (1, 0), launch.kernel.spec
+
+
+def odd_sizes_call(device, rows):
+    return normfuse.linear_norm_linear, harness.chain_inputs(device, rows, (100, 99, 72))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", harness.LAYOUTS)
+@pytest.mark.parametrize(
+    "make_call", [linear_norm_call, norm_linear_call, chain_call, odd_sizes_call]
+)
+def test_launchers_accept_what_they_get_for_any_layout(make_call, layout, tmp_path):
+    op, arguments = make_call("cpu", 336)
+    arguments = tree_map_only(torch.Tensor, harness.LAYOUTS[layout], arguments)
+    launches = planned_launches(op, arguments, training=True)
+    assert any(isinstance(launch.kernel.spec, GemmSpec) for launch in launches)
+    for launch in launches:
+        assert launch_on_second_gpu(launch, tmp_path) == (1, 0), launch.kernel.spec
 
 
 @pytest.mark.parametrize("reserved", [0, 20, 100])

@@ -13,11 +13,16 @@ from normfuse.planning import tuned
 from tests.support import harness
 
 
+def laid_out_like(tensor, device):
+    """Returns an empty tensor with the same strides and misalignment."""
+    size = tensor.untyped_storage().nbytes() // tensor.itemsize
+    storage = torch.empty(size, dtype=tensor.dtype, device=device)
+    return storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).detach()
+
+
 def planned_launches(op, arguments, training=False):
     def without_data(tensor):
-        empty = torch.empty_strided(
-            tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta"
-        )
+        empty = laid_out_like(tensor, "meta")
         return empty.requires_grad_(training and tensor.is_floating_point())
 
     arguments = tree_map_only(torch.Tensor, without_data, arguments)
