@@ -3,7 +3,8 @@
     z = residual + gate[sample] * linear(x, weight, bias)
     h = layer_norm(z) * (1 + scale[sample]) + shift[sample]
 
-A row is spread over a cluster of CTAs, and `layer_normalize` reduces across them.
+It is written twice: as a PyTorch function, and by hand. A row is spread over a cluster of CTAs, and
+`layer_normalize` reduces across them.
 """
 
 from dataclasses import dataclass
@@ -14,6 +15,12 @@ import torch.nn.functional as F
 
 import normfuse
 from normfuse import fusion
+
+
+def ada_norm(product, bias, residual, gate, scale, shift, eps=1e-6):
+    """`product` is `[samples, tokens, N]`, and `gate`, `scale` and `shift` are `[samples, 1, N]`."""
+    z = residual + gate * (product + bias)
+    return F.layer_norm(z, z.shape[-1:], eps=eps) * (1 + scale) + shift, z
 
 
 @dataclass(frozen=True)
@@ -77,10 +84,19 @@ def make_arguments(device, samples, tokens, width):
     }
 
 
+def for_function(arguments):
+    """Returns the same call with `ada_norm`."""
+    by_sample = {name: arguments[name][:, None] for name in ("gate", "scale", "shift")}
+    same = {name: arguments[name] for name in ("x", "weight", "bias", "residual")}
+    return same | by_sample | {"fusion": ada_norm}
+
+
 if __name__ == "__main__":
     sizes = ("cuda", 64, 1024, 1024) if torch.cuda.is_available() else ("cpu", 3, 8, 64)
-    arguments = make_arguments(*sizes)
-    h, z = normfuse.gemm(**arguments)
-    comparison = normfuse.compare(normfuse.gemm, **arguments)
-    print(f"Route: {comparison.explanation.route}", comparison, sep="\n")
-    assert comparison["normfuse"].accurate
+    by_hand = make_arguments(*sizes)
+    print(normfuse.explain(normfuse.gemm, **for_function(by_hand)).program)
+    for arguments in (for_function(by_hand), by_hand):
+        h, z = normfuse.gemm(**arguments)
+        comparison = normfuse.compare(normfuse.gemm, **arguments)
+        print(f"Route: {comparison.explanation.route}", comparison, sep="\n")
+        assert comparison["normfuse"].accurate

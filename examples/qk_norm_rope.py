@@ -1,4 +1,7 @@
-"""A fusion of your own: the Q and K projections, each head's RMSNorm, and RoPE, in one kernel."""
+"""A fusion of your own: the Q and K projections, each head's RMSNorm, and RoPE, in one kernel.
+
+It is written twice: as a PyTorch function, and by hand.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,6 +11,17 @@ import torch.nn.functional as F
 
 import normfuse
 from normfuse import fusion
+
+
+def qk_norm_rope(products, gain, cos, sin, eps=1e-6):
+    """`products` are Q and K, each with its `gain`. `cos` and `sin` are `[length, 1, D / 2]`."""
+
+    def project(product, gain):
+        heads = product.unflatten(-1, (-1, len(gain)))
+        a, b = F.rms_norm(heads, gain.shape, gain, eps).chunk(2, -1)
+        return torch.cat([a * cos - b * sin, b * cos + a * sin], -1).flatten(-2).to(product.dtype)
+
+    return tuple(map(project, products, gain))
 
 
 @dataclass(frozen=True)
@@ -67,10 +81,19 @@ def make_arguments(device, batch, length, width, heads, kv_heads, head_size=128)
     }
 
 
+def for_function(arguments):
+    """Returns the same call with `qk_norm_rope`."""
+    by_position = {name: arguments[name][:, None] for name in ("cos", "sin")}
+    same = {name: arguments[name] for name in ("x", "weight", "gain")}
+    return same | by_position | {"fusion": qk_norm_rope}
+
+
 if __name__ == "__main__":
     sizes = ("cuda", 8, 4096, 2048, 16, 8) if torch.cuda.is_available() else ("cpu", 2, 8, 64, 2, 1)
-    arguments = make_arguments(*sizes)
-    q, k = normfuse.gemm(**arguments)
-    comparison = normfuse.compare(normfuse.gemm, **arguments)
-    print(f"Route: {comparison.explanation.route}", comparison, sep="\n")
-    assert comparison["normfuse"].accurate
+    by_hand = make_arguments(*sizes)
+    print(normfuse.explain(normfuse.gemm, **for_function(by_hand)).program)
+    for arguments in (for_function(by_hand), by_hand):
+        q, k = normfuse.gemm(**arguments)
+        comparison = normfuse.compare(normfuse.gemm, **arguments)
+        print(f"Route: {comparison.explanation.route}", comparison, sep="\n")
+        assert comparison["normfuse"].accurate

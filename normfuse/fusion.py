@@ -25,7 +25,7 @@ try:
         layer_normalize,
         rms_normalize,
     )
-    from normfuse.kernels.common.reduce import lane_sums, quad_reduce
+    from normfuse.kernels.common.reduce import lane_maxima, lane_sums, quad_maxima, quad_reduce
     from normfuse.protocol.fusion import (
         ColumnSums,
         ColumnVector,
@@ -38,6 +38,8 @@ try:
         OutputTile,
         Piece,
         Preview,
+        RandomBits,
+        SampleSums,
         Table,
         Tile,
     )
@@ -59,6 +61,8 @@ __all__ = [
     "OutputTile",
     "Piece",
     "Preview",
+    "RandomBits",
+    "SampleSums",
     "Table",
     "Tile",
     "Variable",
@@ -66,11 +70,13 @@ __all__ = [
     "first_in_lane",
     "input_gradient",
     "inverse_root",
+    "lane_maxima",
     "lane_sums",
     "layer_normalize",
     "only_if",
     "ops",
     "pinned",
+    "quad_maxima",
     "quad_reduce",
     "repeat_until",
     "rms_normalize",

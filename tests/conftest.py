@@ -8,9 +8,9 @@ from normfuse.ops.dispatch import replay
 from normfuse.planning import tuned
 from normfuse.runtime import jit
 
-pytest.register_assert_rewrite("tests.support.harness")
+pytest.register_assert_rewrite("tests.support.harness", "tests.support.function_checks")
 
-from tests.support import harness  # noqa: E402
+from tests.support import harness, tile_machine  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -66,6 +66,15 @@ def launches(monkeypatch):
     replay.forget()
     monkeypatch.setattr(jit.Kernel, "run", announced)
     return harness.launches
+
+
+@pytest.fixture
+def programs(request, monkeypatch, launches):
+    """Lists the programs that have run: as kernels on a GPU, and tile by tile on the CPU."""
+    if "device" in request.fixturenames and request.getfixturevalue("device") == "cuda":
+        return lambda: [each.spec.fusion.program for each in launches if each.name == "Function"]
+    interpreted = tile_machine.interpret_on_cpu(monkeypatch)
+    return lambda: list(interpreted)
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from collections.abc import Mapping
 
 # By longest prefix. A key digests the modules of the library objects that a user's class reaches.
 _OLD_HOMES = {
@@ -12,11 +13,22 @@ _OLD_HOMES = {
     "normfuse.ops.dispatch.explaining": "normfuse.ops.routes",
 }
 _MOVED = re.compile("|".join(rf"\b{re.escape(module)}\b" for module in _OLD_HOMES))
+_ADDED_OPS = "clamp", "maximum", "minimum", "round"
+_HOME_OF_OPS = "normfuse.kernels.common.activation"
 
 
 def with_old_module_names(text: str) -> str:
     """Spells our modules in `text` as the first release did, so that its keys still resolve."""
     return _MOVED.sub(lambda found: _OLD_HOMES[found[0]], text)
+
+
+def without_new_members(members: Mapping[str, object]) -> Mapping[str, object]:
+    """A key digests all that `normfuse.fusion.ops` holds, so it leaves out what was added since."""
+    return {
+        name: member
+        for name, member in members.items()
+        if name not in _ADDED_OPS or getattr(member, "__module__", None) != _HOME_OF_OPS
+    }
 
 
 def add_old_module_name(name: str, cls: type) -> None:

@@ -1,14 +1,17 @@
 """Every use of PyTorch's private API is here, so that a new release can break only this file."""
 
+import functools
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from traceback import FrameSummary
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
-from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch.autograd import forward_ad
 from torch.fx import Node
 from torch.nn.modules import module as torch_modules
@@ -60,6 +63,33 @@ def on_real_tensors() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def on_fake_tensors(like: Tensor | None) -> Iterator[None]:
+    """Suspends whatever is tracing, and fakes the ops. `like` has the symbolic sizes, if any."""
+    mode = (like is not None and torch._guards.detect_fake_mode(like)) or _own_fake_mode()
+    log = logging.getLogger(FakeTensor.__module__)  # It would print what is then raised anyway.
+    was_disabled, log.disabled = log.disabled, True
+    try:
+        with on_real_tensors(), mode:
+            yield
+    finally:
+        log.disabled = was_disabled
+
+
+@functools.cache
+def _own_fake_mode() -> FakeTensorMode:
+    return FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+
+
+def without_torch_functions() -> AbstractContextManager[object]:
+    return torch._C.DisableTorchFunction()  # type: ignore[return-value]
+
+
+def is_transformed() -> bool:
+    """Tells whether a `torch.func` transform is active."""
+    return torch._C._are_functorch_transforms_active()
+
+
 def is_intercepted() -> bool:
     """Tells whether a dispatch mode, a `torch.func` transform or the JIT tracer is active."""
     return bool(
@@ -100,6 +130,36 @@ def written_arguments(
         if argument.alias_info and argument.alias_info.is_write:
             is_positional = not argument.kwarg_only and position < len(args)
             yield from tree_leaves(args[position] if is_positional else kwargs.get(argument.name))
+
+
+def arguments_by_name(
+    op: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]
+) -> dict[str, Any]:
+    """Returns a value for each argument of the op's schema, in its order."""
+    declared = op._schema.arguments
+    values = {each.name: kwargs.get(each.name, each.default_value) for each in declared}
+    return values | {each.name: value for each, value in zip(declared, args, strict=False)}
+
+
+def leave_autocast(entered: object) -> None:
+    """Undoes the call with which a Dynamo graph has entered autocast."""
+    torch.amp._exit_autocast(entered)
+
+
+def never_compiled(function: Function) -> Function:
+    """Keeps Dynamo out of the function and its callees, without importing Dynamo."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def call_after_dynamo(
+    wrap: Callable[[Callable[..., object]], Callable[..., object]],
+    function: Callable[..., object],
+) -> object:
+    """Dynamo makes a graph of `function`, with guards. What runs later is `wrap(graph)`."""
+    return dynamo_bypassing_wrapper(wrap, function)
 
 
 def current_stream_handle(device_index: int) -> int:

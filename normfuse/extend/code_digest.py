@@ -15,7 +15,7 @@ import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from normfuse.compat.first_release import with_old_module_names
+from normfuse.compat.first_release import with_old_module_names, without_new_members
 from normfuse.extend.libraries import is_library, reads_outside_state
 
 _LITERALS = (type(None), bool, int, float, str, bytes, complex, range, type(...))
@@ -187,7 +187,8 @@ class CodeDigest:
         elif isinstance(value, types.BuiltinFunctionType) and _is_unbound(value):
             yield from (value.__module__, value.__qualname__)
         elif isinstance(value, types.SimpleNamespace):
-            yield vars(value)
+            members = without_new_members(vars(value))
+            yield vars(value) if len(members) == len(vars(value)) else members
         elif type(value).__module__ == "typing" or type(value).__name__ in _DESCRIBED_BY_REPR:
             yield with_old_module_names(repr(value))
         else:

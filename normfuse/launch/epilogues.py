@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING
 
+from normfuse.program.ir import Program
 from normfuse.protocol.activation import ActivationChoice
 from normfuse.runtime.compiling import using_dsl
 
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from normfuse.kernels.epilogues.norm_backward import NormBackward
     from normfuse.kernels.epilogues.norm_forward import NormForward
     from normfuse.kernels.epilogues.plain import Plain
+    from normfuse.kernels.epilogues.program import Function
 
 
 @functools.cache
@@ -43,3 +45,10 @@ def lazy_prenorm(
     with using_dsl():
         from normfuse.kernels.epilogues.lazy_prenorm import LazyPreNorm
     return LazyPreNorm(norm, k, activation, gated)
+
+
+@functools.cache
+def function(program: Program) -> Function:
+    with using_dsl():
+        from normfuse.kernels.epilogues.program import fusion_for
+    return fusion_for(program)

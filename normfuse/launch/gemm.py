@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from normfuse.kernels.sm90.gemm.spec import CONSUMER_WARPS, GemmSpec, Operand, Segment
+from normfuse.kernels.sm90.gemm.spec import GemmSpec, Operand, Segment
 from normfuse.launch.devices import hardware_of
 from normfuse.launch.layout import DTYPE_NAMES, LAY_OUT, as_gemm_inputs, has_tma_rows
 from normfuse.launch.start import launch
@@ -79,12 +79,6 @@ def operands_of(fusion: Fusion, **values: Tensor | float | None) -> Sequence[obj
     return arguments
 
 
-def column_sum_workspace(config: GemmConfig, width: int, like: Tensor) -> Tensor:
-    """Allocates what a `ColumnSums` operand takes: a row of partial sums for each warp."""
-    teams = hardware_of(like.get_device()).capacity(1) // -(-width // config.tile_n)
-    return like.new_zeros(teams * CONSUMER_WARPS, width, dtype=torch.float32)
-
-
 def _describe(
     declared: Sequence[Argument], given: Sequence[object]
 ) -> tuple[tuple[Operand | None, ...], list[object]]:
@@ -100,6 +94,8 @@ def _describe(
             by_tma = kind.is_tile and has_tma_rows(tensor)
             dtype = DTYPE_NAMES[tensor.dtype]
             operands[index] = Operand(kind, dtype, by_tma, kind.compiled_width(tensor))
+            if dtype == "bool":
+                values[index] = tensor.view(torch.uint8)
         else:
             operands[index] = Operand(kind)
     return tuple(operands), values

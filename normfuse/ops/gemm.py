@@ -1,19 +1,20 @@
 """`gemm` is a linear layer with the user's own fusion."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
 
 from normfuse.extend import registry
-from normfuse.launch.gemm import column_sum_workspace, launch_gemm
 from normfuse.launch.layout import as_rows
+from normfuse.launch.sums import launch_with_sums
 from normfuse.ops.dispatch.autograd import Gradients, Tape, is_trained, register_backward
 from normfuse.ops.dispatch.explaining import register_explainer
 from normfuse.ops.dispatch.records import tensors_in
 from normfuse.ops.dispatch.registration import RegisteredOp, needs_grad, without_autocast
+from normfuse.ops.functions.calling import call_function, check_call, explain_function
 from normfuse.ops.steps import routing
 from normfuse.ops.steps.gemm_arguments import (
     GemmArguments,
@@ -27,14 +28,15 @@ from normfuse.ops.steps.schema_types import unpack_config
 from normfuse.planning.heuristics import Explanation
 from normfuse.protocol.config import GemmConfig
 from normfuse.protocol.fusion import Fusion
-from normfuse.protocol.kinds import ColumnSumsKind, Extents, OutputKind
+from normfuse.protocol.kinds import OutputKind, RandomBitsKind
+from normfuse.reference.random_bits import random_bits
 
 
 def gemm(
     x: Tensor,
     weight: Tensor | Sequence[Tensor],
     *,
-    fusion: Fusion,
+    fusion: Callable[..., Any] | Fusion,
     config: GemmConfig | None = None,
     **arguments: object,
 ) -> Any:
@@ -44,26 +46,38 @@ def gemm(
         x: `[..., K]`.
         weight: `[N, K]` in either memory layout, or a tuple of such weights of any widths. A paired
             fusion takes two of one shape.
-        fusion: an instance of a `normfuse.fusion.Fusion`.
+        fusion: a PyTorch function, or an instance of a `normfuse.fusion.Fusion`. With a function
+            the call means `fusion(F.linear(x, weight), **arguments)`, where a tuple of weights
+            gives a tuple of products.
         config: pins the kernel's tiling, and with it the fused route.
-        arguments: those of `fusion.Arguments`, by name. Outputs are allocated here: pass `True` to
-            ask for an optional one, or a dtype to have a tile in other than that of `x`.
+        arguments: the function's keywords, or those of `fusion.Arguments` by name. A `Fusion`'s
+            outputs are allocated here: pass `True` to ask for an optional one, or a dtype to have a
+            tile in other than that of `x`.
 
     Returns:
-        The output, or a tuple of the outputs in the order in which they are declared. With a tuple
-        of weights that is not a pair, each output is a tuple too.
+        What the function returns. For a `Fusion` it is the output, or a tuple of the outputs in the
+        order in which they are declared. With a tuple of weights that is not a pair, each output is
+        a tuple too.
     """
+    if _is_function(fusion):
+        return call_function(check_call(x, weight, fusion, arguments, config))
     checked = check_gemm(x, weight, fusion, arguments, config)
     if needs_grad(checked):
-        _require_reference(fusion, "an input needs a gradient")
+        _require_reference(fusion, "an input needs a gradient")  # type: ignore[arg-type]
     return _arranged(checked, weight, _op(checked))
 
 
 def gemm_by_reference(x: Tensor, weight: Weights, *, fusion: Fusion, **arguments: object) -> object:
     """Computes the same in plain, differentiable PyTorch."""
+    if _is_function(fusion):
+        return check_call(x, weight, fusion, arguments, None).run()
     checked = check_gemm(x, weight, fusion, arguments, None)
     _require_reference(fusion, "there is nothing else to compare with")
     return _arranged(checked, weight, _in_torch(checked, fusion))
+
+
+def _is_function(fusion: object) -> TypeGuard[Callable[..., Any]]:
+    return callable(fusion) and not isinstance(fusion, (Fusion, type))
 
 
 def _arranged(arguments: GemmArguments, weight: Weights, outputs: Sequence[Tensor]) -> object:
@@ -81,7 +95,10 @@ def _require_reference(fusion: Fusion, reason: str) -> None:
 
 
 def _explain(given: SimpleNamespace) -> Explanation[GemmConfig]:
-    return _plan(check_gemm(given.x, given.weight, given.fusion, given.arguments, given.config))
+    arguments = given.x, given.weight, given.fusion, given.arguments, given.config
+    if _is_function(given.fusion):
+        return explain_function(check_call(*arguments))
+    return _plan(check_gemm(*arguments))
 
 
 def _plan(arguments: GemmArguments) -> Explanation[GemmConfig]:
@@ -112,23 +129,16 @@ def _forward(arguments: GemmArguments) -> list[Tensor]:
 def _in_kernel(
     arguments: GemmArguments, fusion: Fusion, config: GemmConfig, outputs: Sequence[Tensor]
 ) -> None:
-    remaining, sums = iter(outputs), []
+    remaining = iter(outputs)
 
     def for_kernel(operand: GivenOperand) -> object:
         if operand.value is None or not issubclass(operand.kind, OutputKind):
             return operand.by_rows()
-        output = next(remaining)
-        if operand.kind is not ColumnSumsKind:
-            return operand.kind.by_rows(output)
-        workspace = column_sum_workspace(config, len(output), output)
-        sums.append((output, workspace))
-        return workspace
+        return operand.kind.by_rows(next(remaining))
 
     values = [list(map(for_kernel, segment.operands)) for segment in arguments.segments()]
     key = registry.full_key(arguments.fusion)
-    launch_gemm(fusion, config, [as_rows(arguments.x)], arguments.weights, values, key)
-    for output, workspace in sums:
-        torch.sum(workspace, 0, out=output)
+    launch_with_sums(fusion, config, as_rows(arguments.x), arguments.weights, values, key)
 
 
 def _in_torch(arguments: GemmArguments, fusion: Fusion) -> list[Tensor]:
@@ -142,7 +152,13 @@ def _in_torch(arguments: GemmArguments, fusion: Fusion) -> list[Tensor]:
 def _referenced(x: Tensor, fusion: Fusion, segment: GivenSegment) -> list[Tensor]:
     method = f"{type(fusion).__name__}.reference"
     first, *second = segment.weights
-    inputs = fusion.Arguments(*[operand.by_rows() for operand in segment.operands])
+
+    def for_reference(operand: GivenOperand) -> object:
+        if operand.kind is RandomBitsKind and isinstance(operand.value, Tensor):
+            return random_bits(operand.value, x.shape[0], segment.extents.width)
+        return operand.by_rows()
+
+    inputs = fusion.Arguments(*map(for_reference, segment.operands))
     try:
         found = fusion.reference(x, (first, *second) if second else first, inputs)
     except Exception as error:  # Keeps its type, since callers catch running out of memory.
@@ -158,12 +174,11 @@ def _referenced(x: Tensor, fusion: Fusion, segment: GivenSegment) -> list[Tensor
         names = ", ".join([name for name, _, _ in declared])
         raise RuntimeError(f"{method} returned {len(results)} values; it must return {names}")
 
-    merged = Extents((x.shape[0],), segment.extents.k, segment.extents.width)
     outputs = []
     for (name, kind, dtype), result in zip(declared, results, strict=True):
         if dtype is None:
             continue
-        shape = list(kind.shape(merged))
+        shape = list(kind.merged_shape(segment.extents))
         if not isinstance(result, Tensor) or list(result.shape) != shape:
             got = list(result.shape) if isinstance(result, Tensor) else result
             raise RuntimeError(f"{method} returned {got} for {name}; it must have shape {shape}")

@@ -6,7 +6,7 @@ The constants are cycle counts measured inside the kernel. None depends on a pro
 import math
 
 from normfuse.planning.hardware import Hardware
-from normfuse.planning.problem import Problem
+from normfuse.planning.problem import Problem, Unfused
 from normfuse.protocol.config import MAX_CLUSTER_SIZE, TILE_K, GemmConfig
 
 _CYCLES_PER_MICROSECOND = 1750
@@ -26,7 +26,7 @@ _CUBLAS_EFFICIENCY = {8: (0.92, 1.0), 4: (0.3, 0.7), 2: (0.2, 0.5), 1: (0.1, 0.3
 def fused_time(problem: Problem, config: GemmConfig, gpu: Hardware) -> float:
     column_blocks = problem.column_tiles(config) // config.cluster_n
     clusters, exchange = gpu.capacity(config.cluster_size), problem.exchange(config)
-    if exchange:
+    if exchange or problem.sums_columns:
         clusters -= clusters % column_blocks
     blocks = _ceil_div(problem.rows, config.tile_m * config.cluster_m) * column_blocks
     turns = _ceil_div(blocks, clusters)
@@ -55,7 +55,7 @@ def fused_time(problem: Problem, config: GemmConfig, gpu: Hardware) -> float:
             cycles *= 1.13  # Input tiles crowd L2, and so short a K loop cannot hide the mailboxes.
         if config.strips > 1 and problem.k <= 256:
             memory *= 1.04  # The second strip's inputs are not requested until the first has room.
-    helpers = (exchange == "grid") * _HELPER_LAUNCH
+    helpers = ((exchange == "grid") + problem.sums_columns) * _HELPER_LAUNCH
     if problem.folds:
         helpers += 1.4 * _HELPER_LAUNCH * problem.weight_count
         helpers += streaming_time(4 * problem.weight_rows * problem.k, gpu)
@@ -67,8 +67,7 @@ def fused_time(problem: Problem, config: GemmConfig, gpu: Hardware) -> float:
     return _GEMM_LAUNCH + _overlapped(cycles / _CYCLES_PER_MICROSECOND, memory) + helpers
 
 
-def split_time(problem: Problem, gpu: Hardware) -> float:
-    """Estimates cuBLAS, with one kernel for each norm or activation."""
+def cublas_time(problem: Problem, gpu: Hardware) -> float:
     alignment = math.gcd(8, problem.k, *problem.widths)
     efficiency, streaming_efficiency = _CUBLAS_EFFICIENCY[alignment]
     rate = gpu.capacity(1) * _MULTIPLY_ADDS_PER_CYCLE * _CYCLES_PER_MICROSECOND * efficiency
@@ -78,11 +77,21 @@ def split_time(problem: Problem, gpu: Hardware) -> float:
         arithmetic,
         streaming_time(_operand_bytes(problem) + product_bytes, gpu) / streaming_efficiency,
     )
-    time += _GEMM_LAUNCH * problem.weight_count
+    return time + _GEMM_LAUNCH * problem.weight_count
+
+
+def unfused_time(work: Unfused, gpu: Hardware) -> float:
+    return work.launches * _HELPER_LAUNCH + streaming_time(work.nbytes, gpu)
+
+
+def split_time(problem: Problem, gpu: Hardware) -> float:
+    """Estimates cuBLAS, with one kernel for each norm or activation."""
+    time, product_bytes = cublas_time(problem, gpu), 2 * problem.rows * problem.weight_rows
     if problem.scan:
         normed_bytes = 2 * problem.rows * problem.k
         # A small output is read back from L2, which helps only a GEMM that waits for memory.
-        passes = 1 if normed_bytes <= _L2_BYTES // 2 and alignment == 8 else 2
+        is_aligned = math.gcd(8, problem.k, *problem.widths) == 8
+        passes = 1 if normed_bytes <= _L2_BYTES // 2 and is_aligned else 2
         time += _HELPER_LAUNCH + streaming_time(passes * normed_bytes, gpu)
     if problem.reduces_rows or problem.activated or problem.input_bytes:
         tile_bytes = sum(problem.widths) * (problem.input_bytes + problem.output_bytes)
@@ -117,9 +126,12 @@ def _epilogue_cycles(problem: Problem, config: GemmConfig) -> float:
     peers = problem.column_tiles(config)
     per_strip = {None: 200, "cluster": 400 + 45 * peers, "grid": 900 + 70 * peers}
     per_element = 4 + 4 * (problem.output_bytes + problem.input_bytes) + 6 * problem.activated
+    if problem.instructions:
+        per_element = (per_element + problem.instructions - 6) / (1 + problem.paired)
     if any(width % 8 for width in problem.widths):
         per_element *= 4
-    return config.strips * (per_strip[problem.exchange(config)] + per_element * config.tile_n / 2)
+    waiting = per_strip[problem.exchange(config)] * max(problem.exchanges, 1)
+    return config.strips * (waiting + per_element * config.tile_n / 2)
 
 
 def _operand_bytes(problem: Problem) -> int:

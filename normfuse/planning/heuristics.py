@@ -3,12 +3,13 @@
 import functools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Generic, Literal, TypeVar
 
 from normfuse.planning.cost import fused_time, split_time
 from normfuse.planning.hardware import Hardware
 from normfuse.planning.problem import Problem
+from normfuse.planning.program_tilings import program_tilings
 from normfuse.protocol.config import MAX_CLUSTER_SIZE, AttentionConfig, GemmConfig
 
 Config = TypeVar("Config", GemmConfig, AttentionConfig)
@@ -27,6 +28,8 @@ class Explanation(Generic[Config]):
     route: Literal["fused", "split", "torch"]
     reason: str
     config: Config | None = None
+    program: str | None = field(default=None, repr=False, compare=False)
+    """This is a listing of what was derived from a function that `gemm` was given."""
 
     def __str__(self) -> str:
         return f"{self.route}: {self.reason}" + (f" ({self.config})" if self.config else "")
@@ -50,7 +53,7 @@ def choose(problem: Problem, gpu: Hardware) -> Explanation[GemmConfig]:
     sized = problem._replace(rows=max(problem.rows, 1))
     fused, split = fused_time(sized, config, gpu), split_time(sized, gpu)
     reason = f"an estimated {fused:.0f} µs fused against {split:.0f} µs split"
-    if fused <= split + _allowance(problem, split):
+    if fusing_pays(problem, fused, split):
         return Explanation("fused", reason, config)
     return Explanation("split", reason)
 
@@ -70,7 +73,9 @@ def pin(problem: Problem, gpu: Hardware, config: GemmConfig) -> Explanation[Gemm
 def candidates(problem: Problem, gpu: Hardware) -> list[GemmConfig]:
     """Returns the tilings worth considering. No built-in fusion spills in any of them."""
     tilings = _row_tilings(problem) if problem.reduces_rows else _free_tilings(problem)
-    if problem.fusion:  # Its needs are unknown, so it gets about half of the registers.
+    if problem.instructions:
+        tilings = program_tilings(problem)
+    elif problem.fusion:  # Its needs are unknown, so it gets about half of the registers.
         tallest = 1 if problem.scan else 2
         tilings = (c for c in tilings if c.strips <= tallest and c.strips * c.tile_n <= 256)
     return [config for config in tilings if not _misfit(problem, config, gpu)]
@@ -89,7 +94,7 @@ def shortlist(problem: Problem, gpu: Hardware) -> list[GemmConfig | None]:
 
 def can_serve(problem: Problem, gpu: Hardware, config: GemmConfig | None) -> bool:
     if config is None:
-        return not problem.fusion
+        return not problem.fusion or bool(problem.instructions)
     return not (_obstacle(problem) or _misfit(problem, config, gpu))
 
 
@@ -104,12 +109,13 @@ def _fastest(problem: Problem, gpu: Hardware) -> GemmConfig | None:
     return min(candidates(problem, gpu), key=lambda c: fused_time(problem, c, gpu), default=None)
 
 
-def _allowance(problem: Problem, split: float) -> float:
-    """Returns by how many microseconds the fused estimate may exceed the split one and win."""
-    if not (problem.reduces_rows or problem.scan or problem.activated or problem.input_bytes):
-        return -3 - 0.05 * split  # For a bare GEMM, cuBLAS is the safer choice.
+def fusing_pays(problem: Problem, fused: float, split: float) -> bool:
+    """Decides from the two routes' estimates."""
+    has_work = problem.reduces_rows or problem.scan or problem.activated or problem.input_bytes
+    if not (has_work or problem.instructions):
+        return fused <= 0.95 * split - 3  # For a bare GEMM, cuBLAS is the safer choice.
     # Short calls are bound by the host, where one launch beats two.
-    return 4 if problem.rows < 4096 else 0
+    return fused <= split + (4 if problem.rows < 4096 else 0)
 
 
 def _row_tilings(problem: Problem) -> Iterator[GemmConfig]:
@@ -160,7 +166,7 @@ def _misfit(problem: Problem, config: GemmConfig, gpu: Hardware) -> str | None:
     tiles = problem.column_tiles(config)
     if tiles % config.cluster_n:
         return f"cluster_n must divide the number of column tiles, {tiles}"
-    needed = tiles // config.cluster_n if problem.reduces_rows else 1
+    needed = tiles // config.cluster_n if problem.reduces_rows or problem.sums_columns else 1
     if needed > gpu.capacity(config.cluster_size):
         return f"a row needs {needed} clusters at once, and {gpu.capacity(config.cluster_size)} fit"
     return None

@@ -31,6 +31,13 @@ class Problem(NamedTuple):
     """A tile's output columns must be a multiple of it."""
     padded: bool = False
     """K is no multiple of 8, but the input was written in rows that TMA can address."""
+    sums_columns: bool = False
+    """A program sums over all the rows, so each CTA stays in its columns."""
+    instructions: int = 0
+    """Only a program has this field and the following, which `program/demands.py` explains."""
+    kept_bytes: int = 0
+    working_registers: int = 0
+    exchanges: int = 0
 
     @property
     def norm_width(self) -> int:
@@ -55,6 +62,14 @@ class Problem(NamedTuple):
         if not self.reduces_rows or tiles == 1:
             return None
         return "cluster" if tiles == config.cluster_n else "grid"
+
+
+class Unfused(NamedTuple):
+    """This is the work after cuBLAS, if a function is not fused."""
+
+    nbytes: int
+    launches: int
+    is_compiled: bool = False
 
 
 class AttentionProblem(NamedTuple):

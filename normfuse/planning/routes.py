@@ -1,13 +1,14 @@
 """Decides a kernel's route on a Hopper GPU: a pinned config, else a tuned one, else the model's."""
 
-import functools
 import warnings
+from functools import lru_cache, partial
 
 from normfuse.kernels.sm90.attention.spec import check_cta_heads, cta_head_counts
 from normfuse.planning import heuristics, tuned
+from normfuse.planning.cost import cublas_time, unfused_time
 from normfuse.planning.hardware import Hardware
 from normfuse.planning.heuristics import Explanation
-from normfuse.planning.problem import AttentionProblem, Problem
+from normfuse.planning.problem import AttentionProblem, Problem, Unfused
 from normfuse.protocol.config import AttentionConfig, GemmConfig
 
 
@@ -25,6 +26,37 @@ def plan_gemm(
     return heuristics.choose(problem, gpu)
 
 
+@tuned.cached_plan
+def plan_function(
+    gpu: Hardware, dtype: str, problems: tuple[Problem, ...], unfused: Unfused
+) -> Explanation[GemmConfig]:
+    """Decides between these kernels, which a function needs, and cuBLAS with the function after."""
+    choices = [heuristics.choose(problem, gpu) for problem in problems]
+    for problem, choice in zip(problems, choices, strict=True):
+        if choice.config is None:
+            is_too_wide = problem.reduces_rows and max(problem.widths) > heuristics.MAX_FUSED_WIDTH
+            return Explanation("split" if is_too_wide else "torch", choice.reason)
+    fused = sum(heuristics.estimate(problem, gpu) for problem in problems)
+    split = sum(cublas_time(problem, gpu) for problem in problems) + unfused_time(unfused, gpu)
+    pays = heuristics.fusing_pays(problems[0], fused, split)
+
+    def options(problem: Problem) -> list[GemmConfig | None]:
+        return list(dict.fromkeys([None] * (not pays) + heuristics.shortlist(problem, gpu)))
+
+    answers = [
+        answer
+        for problem in problems
+        for answer in tuned.ask(gemm_question(gpu, dtype, problem), partial(options, problem))
+    ]
+    reason = f"an estimated {fused:.0f} µs fused against {split:.0f} µs split"
+    # Tuning has timed eager PyTorch. It cannot tell that a kernel beats Inductor's.
+    if answers and not (all(answers) and unfused.is_compiled):
+        pays, reason = all(answers), "tuned"
+    if not pays:
+        return Explanation("split", reason)
+    return Explanation("fused", reason, plan_gemm(gpu, dtype, problems[0], None).config)
+
+
 def gemm_question(gpu: Hardware, dtype: str, problem: Problem) -> tuned.Question:
     """Fields at their defaults are left out, so a new one does not change stored questions."""
     rounded = problem._replace(rows=1 << max(problem.rows - 1, 0).bit_length())._asdict()
@@ -34,7 +66,7 @@ def gemm_question(gpu: Hardware, dtype: str, problem: Problem) -> tuned.Question
     return tuned.question(gpu.name, "gemm", fields | {"dtype": dtype})
 
 
-@functools.lru_cache(maxsize=1024)
+@lru_cache(maxsize=1024)
 def is_faster(gpu: Hardware, these: tuple[Problem, ...], those: tuple[Problem, ...]) -> bool:
     def total_time(problems: tuple[Problem, ...]) -> float:
         return sum(heuristics.estimate(problem, gpu) for problem in problems)

@@ -4,7 +4,10 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-OPS = "abs cos erf exp log log1p reciprocal relu rsqrt sigmoid sin sqrt tanh where".split()  # noqa: SIM905
+OPS = (
+    *("abs", "clamp", "cos", "erf", "exp", "log", "log1p", "maximum", "minimum", "reciprocal"),
+    *("relu", "round", "rsqrt", "sigmoid", "sin", "sqrt", "tanh", "where"),
+)
 
 
 @dataclass(frozen=True)
@@ -12,9 +15,9 @@ class Activation(ABC):
     """This is a pointwise function and its derivative, for the `activation` of any op.
 
     Subclass it as a frozen dataclass, whose fields are compiled in. Write both methods with
-    arithmetic, comparisons and the functions of `ops`, which are named as in torch: abs, cos, erf,
-    exp, log, log1p, reciprocal, relu, rsqrt, sigmoid, sin, sqrt, tanh and where. The same code then
-    runs on registers inside the kernels, and on tensors elsewhere.
+    arithmetic, comparisons and the functions of `ops`, which are named as in torch: abs, clamp, cos,
+    erf, exp, log, log1p, maximum, minimum, reciprocal, relu, round, rsqrt, sigmoid, sin, sqrt, tanh
+    and where. The same code then runs on registers inside the kernels, and on tensors elsewhere.
     """
 
     @abstractmethod

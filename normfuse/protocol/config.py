@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields
 
 TILE_K = 64
 MAX_CLUSTER_SIZE = 8
-ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
+ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "bool": 1, "int8": 1, "uint8": 1}
 MAX_ACCUMULATORS = 192
 
 

@@ -31,7 +31,7 @@ class ColumnVector(Protocol):
 
 
 class InputTile(Protocol):
-    """This is an `[M, N]` input, such as a residual."""
+    """This is an `[M, N]` input, such as a residual. It may also be bool, int8 or uint8."""
 
     def load(self, chunk: int) -> Fragment:
         """Returns the chunk in fp32, zero past the edges. Load each chunk once, in order."""
@@ -41,7 +41,7 @@ class OutputTile(Protocol):
     """This is an `[M, N]` output."""
 
     def store(self, chunk: int, values: Fragment) -> None:
-        """Round `values` to the tensor's dtype and store what lies inside it."""
+        """Convert `values` as `Tensor.to` would, and store what lies inside the tensor."""
 
     def rounded(self, values: Fragment) -> Fragment:
         """Returns `values` as a later load would find them."""
@@ -66,6 +66,20 @@ class ColumnSums(Protocol):
 
     def add(self, chunk: int, values: Fragment, mask: bool = True) -> None:
         """Add the chunk's rows. Where those past M are zero anyway, `mask=False` is quicker."""
+
+
+class SampleSums(Protocol):
+    """This is a `[B, N]` output in fp32, for an `x` of `[B, ..., K]`: each sample's column sums."""
+
+    def add(self, chunk: int, values: Fragment) -> None:
+        """Add the chunk's rows, each to its own sample. Call it once for each chunk."""
+
+
+class RandomBits(Protocol):
+    """The caller passes a seed, one int64 on the device, from which each element gets its bits."""
+
+    def load(self, chunk: int) -> Fragment:
+        """Returns int32 values, uniform below 65536. They do not depend on the tiling."""
 
 
 class Table(Protocol):
@@ -131,14 +145,17 @@ class Rows(Protocol):
     width: int
     """This is the length of a whole row, N."""
 
-    def masked(self, chunk: int, values: Fragment) -> Fragment:
-        """Returns `values`, with zeros in the columns past N."""
+    def masked(self, chunk: int, values: Fragment, fill: float = 0.0) -> Fragment:
+        """Returns `values`, with `fill` in the columns past N."""
 
     def gather_rows(self, *values: Fragment) -> Iterator[tuple[int, list[Fragment]]]:
         """Yields each tile's column count and row `values`, across the row from the left."""
 
     def reduce_rows(self, *lane_sums: Fragment) -> list[Fragment]:
         """Complete each lane's partial sums to sums over the whole row, in a fixed order."""
+
+    def row_maxima(self, *lane_maxima: Fragment) -> list[Fragment]:
+        """Complete each lane's maxima to those of the whole row. A NaN wins."""
 
 
 class Tile(Rows, Protocol):
@@ -167,7 +184,7 @@ class Fusion(ABC):
 
     @property
     def exchanged_values(self) -> int:
-        """It says how many values each `gather_rows` or `reduce_rows` takes: none, one or two."""
+        """It says how many values each exchange along the row takes: none, one or two."""
         return 0
 
     @property
@@ -191,6 +208,13 @@ class Fusion(ABC):
     def column_group(self) -> int:
         """Tiles hold whole groups of this many columns, such as the heads of a projection."""
         return 1
+
+    def held_registers(self, tile_width: int) -> int | None:
+        """Returns how many registers `finish` holds for long, beside the accumulator.
+
+        The GEMM uses what is left for column vectors and wide chunks. Given `None`, it guesses.
+        """
+        return None
 
     def start_scan(self, leading: Preview) -> InputScan:
         """Begin a tile. `leading` previews its first few pieces."""

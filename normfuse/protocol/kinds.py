@@ -34,6 +34,8 @@ class TensorChecks(Protocol):
 
     def check(self, name: str, given: object, *, may_be_fp32: bool) -> Tensor: ...
 
+    def seed(self, name: str, given: object) -> Tensor: ...
+
     def shaped(
         self,
         name: str,
@@ -42,6 +44,7 @@ class TensorChecks(Protocol):
         *,
         may_be_fp32: bool = True,
         may_be_index: bool = False,
+        may_be_byte: bool = False,
     ) -> Tensor: ...
 
     def cast(self, tensor: Tensor) -> Tensor: ...
@@ -110,6 +113,11 @@ class TensorKind(Kind):
         return (extents.width,)
 
     @classmethod
+    def merged_shape(cls, extents: Extents) -> tuple[int, ...]:
+        """Returns the shape that `by_rows` gives."""
+        return cls.shape(extents._replace(leading=(math.prod(extents.leading),)))
+
+    @classmethod
     def by_rows(cls, tensor: Tensor) -> Tensor:
         """Merges the leading dimensions, as kernels and references take it."""
         return tensor
@@ -151,7 +159,7 @@ class InputKind(TensorKind):
 
 
 class OutputKind(TensorKind):
-    """The op allocates it: a tile in any floating dtype, and the others in fp32."""
+    """The op allocates it: a tile in a floating or one-byte dtype, and the others in fp32."""
 
 
 class ColumnVectorKind(InputKind):
@@ -163,6 +171,23 @@ class InputTileKind(_PerElement, InputKind):
     name = "InputTile"
     needs_single_weight = True
     layout = Layout.ALIGNED_ROWS_IF_POSSIBLE
+
+    @classmethod
+    def checked(cls, name: str, value: object, extents: Extents, checks: TensorChecks) -> Tensor:
+        return checks.shaped(name, value, cls.shape(extents), may_be_byte=True)
+
+
+class RandomBitsKind(InputKind):
+    name = "RandomBits"
+    needs_single_weight = True
+
+    @classmethod
+    def checked(cls, name: str, value: object, extents: Extents, checks: TensorChecks) -> Tensor:
+        return checks.seed(name, value)
+
+    @classmethod
+    def by_rows(cls, tensor: Tensor) -> Tensor:
+        return tensor.reshape(1)
 
 
 class InputRowsKind(_PerRow, InputKind):
@@ -226,6 +251,21 @@ class ColumnSumsKind(OutputKind):
     needs_single_weight = True
 
 
+class SampleSumsKind(OutputKind):
+    """Its workspace has a row of partial sums for each 16 rows that a sample touches."""
+
+    name = "SampleSums"
+    needs_single_weight = True
+
+    @classmethod
+    def shape(cls, extents: Extents) -> tuple[int, ...]:
+        return math.prod(extents.leading[:1]), extents.width
+
+    @classmethod
+    def merged_shape(cls, extents: Extents) -> tuple[int, ...]:
+        return cls.shape(extents)
+
+
 KINDS: dict[str, type[Kind]] = {
     kind.name: kind
     for kind in (
@@ -238,6 +278,8 @@ KINDS: dict[str, type[Kind]] = {
         Int32Kind,
         OutputRowsKind,
         OutputTileKind,
+        RandomBitsKind,
+        SampleSumsKind,
         TableKind,
     )
 }

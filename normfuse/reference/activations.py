@@ -13,7 +13,14 @@ from normfuse.protocol.activation import OPS, Activation, ActivationChoice
 from normfuse.reference.norms import statistics_dtype
 
 aten = torch.ops.aten
+
+
+def _taking_numbers(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
+    return lambda first, second: function(torch.as_tensor(first), torch.as_tensor(second))
+
+
 _OPS = SimpleNamespace(**{name: getattr(torch, name) for name in OPS})
+_OPS.maximum, _OPS.minimum = _taking_numbers(torch.maximum), _taking_numbers(torch.minimum)
 
 
 class Pointwise(NamedTuple):

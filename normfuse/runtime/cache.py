@@ -51,7 +51,7 @@ def directory() -> Path:
 def source_digest(package: Path) -> str:
     """Returns a digest of all the source that can shape a kernel."""
     digest = hashlib.sha256()
-    patterns = "fusion.py", "protocol/*.py", "kernels/**/*.py", "runtime/*.py"
+    patterns = "fusion.py", "protocol/*.py", "program/*.py", "kernels/**/*.py", "runtime/*.py"
     for path in sorted(path for pattern in patterns for path in package.glob(pattern)):
         digest.update(repr((path.relative_to(package).as_posix(), path.read_bytes())).encode())
     return digest.hexdigest()

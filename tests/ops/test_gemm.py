@@ -189,3 +189,29 @@ def test_a_built_in_fusion_gives_the_same_bits_through_gemm():
     found = normfuse.gemm(**given, fusion=built_in, z=True, eps=1e-5, config=config)
     assert all(map(torch.equal, tree_leaves(found), expected))
     assert [launch.name for launch in harness.launches] == ["NormForward"] * 2
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize(
+    ("rows", "width"), [((3, 111), 272), ((70, 5), 301), ((4, 64), 4000), ((200, 1), 72)]
+)
+def test_bytes_random_bits_row_maxima_and_sample_sums(rows, width, device, launches):
+    given = fusions.quantize_inputs(device, rows, width)
+    codes, kept, largest, sums = normfuse.gemm(**given)
+    assert harness.launched() == ({"NoisyQuantize"} if device == "cuda" else set())
+    assert (codes.dtype, kept.dtype, sums.shape) == (torch.int8, torch.bool, (rows[0], width))
+    assert abs(kept.float().mean() - 0.9 * 0.75) < 0.02 and not (kept & ~given["allowed"]).any()
+    expected = normfuse.gemm(**tree_map_only(torch.Tensor, torch.Tensor.cpu, given))
+    assert torch.equal(kept.cpu(), expected[1]) and (codes.cpu() - expected[0]).abs().max() <= 1
+    torch.testing.assert_close((largest.cpu(), sums.cpu()), expected[2:], atol=1e-3, rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_those_compile_without_spills():
+    kernels = normfuse.precompile(normfuse.gemm, **fusions.quantize_inputs("cpu"))
+    assert kernels and not any(kernel.spilled_bytes for kernel in kernels)
+
+
+def test_a_seed_must_be_one_int64():
+    with pytest.raises(TypeError, match=r"noise is torch.float32 of shape \[1\]; it must be one"):
+        normfuse.gemm(**fusions.quantize_inputs("cpu") | {"noise": torch.zeros(1)})

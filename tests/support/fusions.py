@@ -1,5 +1,6 @@
 """Fusions written as a user would, which between them use the whole protocol."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -116,7 +117,7 @@ class GatedL1(fusion.Fusion):
 
 @dataclass(frozen=True)
 class EveryOp(normfuse.Activation):
-    """Smooth, and made of all of `ops`."""
+    """Smooth, and made of all the smooth `ops`."""
 
     def value(self, x, ops):
         root = ops.sqrt(x * x + 1.0)
@@ -159,3 +160,58 @@ def gated_inputs(device, rows=333, k=136, width=264, dtype=torch.bfloat16):
     gain = randn(k, device=device, dtype=dtype, mean=1, scale=0.2)
     given = product(device, rows, k, (width, width), dtype)
     return given | {"fusion": GatedL1(k, EveryOp()), "gain": gain}
+
+
+@dataclass(frozen=True)
+class NoisyQuantize(fusion.Fusion):
+    """Drops, masks and quantises each row to int8, and sums each sample's kept values."""
+
+    class Arguments(NamedTuple):
+        allowed: fusion.InputTile
+        offsets: fusion.InputTile
+        noise: fusion.RandomBits
+        codes: fusion.OutputTile
+        kept: fusion.OutputTile
+        largest: fusion.OutputRows
+        sums: fusion.SampleSums
+        samples: fusion.Int32
+
+    exchanged_values, chunk_width = 1, 32
+
+    def finish(self, tile, arguments):
+        ops, values = fusion.ops, []
+        for chunk in tile.chunks:
+            z = ops.minimum(tile.accumulator(chunk), 2.0) + arguments.offsets.load(chunk)
+            allowed = arguments.allowed.load(chunk)
+            kept = ops.where(arguments.noise.load(chunk) >= 16384, allowed, 0.0)
+            values.append(fusion.pinned(z * kept))
+            arguments.kept.store(chunk, kept > 0.0)
+            arguments.sums.add(chunk, values[chunk])
+        inside = [tile.masked(chunk, values[chunk], -math.inf) for chunk in tile.chunks]
+        (largest,) = tile.row_maxima(fusion.lane_maxima(inside))
+        arguments.largest.store(largest)
+        factor = ops.reciprocal(ops.maximum(largest, 1.0)) * 127.0
+        for chunk in tile.chunks:
+            arguments.codes.store(
+                chunk, ops.clamp(ops.round(values[chunk] * factor), -100.0, 127.0)
+            )
+
+    def reference(self, x, weight, arguments):
+        kept = arguments.allowed & (arguments.noise >= 16384)
+        z = (F.linear(wide(x), wide(weight)).clamp(max=2) + arguments.offsets) * kept
+        largest = z.amax(1)
+        codes = (z * 127 / largest[:, None].clamp(min=1)).round().clamp(-100, 127)
+        return codes, kept, largest, z.unflatten(0, (arguments.samples, -1)).sum(1)
+
+
+def quantize_inputs(device, rows=(3, 111), width=272):
+    shape = *rows, width
+    return product(device, rows, width=width) | {
+        "fusion": NoisyQuantize(),
+        "allowed": torch.rand(shape, device=device) < 0.9,
+        "offsets": torch.randint(0, 200, shape, device=device, dtype=torch.uint8),
+        "noise": torch.tensor(-(2**61) - 12345, device=device),
+        "codes": torch.int8,
+        "kept": torch.bool,
+        "samples": rows[0],
+    }

@@ -26,7 +26,8 @@ class Launch(NamedTuple):
     @staticmethod
     def of(spec):
         if isinstance(spec, GemmSpec):
-            is_named = getattr(spec.fusion, "norm", None) or spec.fusion_key
+            is_function = hasattr(spec.fusion, "program")
+            is_named = getattr(spec.fusion, "norm", None) or spec.fusion_key or is_function
             return Launch(type(spec.fusion).__name__ if is_named else "GEMM", spec.config, spec)
         if isinstance(spec, AttentionSpec):
             return Launch("attention", normfuse.AttentionConfig(spec.cta_heads), spec)

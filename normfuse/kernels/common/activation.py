@@ -13,7 +13,8 @@ import cutlass.cute as cute
 from cutlass import Float32
 
 from normfuse.kernels.common.blame import as_shape, blaming
-from normfuse.kernels.common.fragment import Fragment, from_scalars
+from normfuse.kernels.common.fragment import Fragment, broadcast_together, for_each
+from normfuse.kernels.common.reduce import larger, smaller
 from normfuse.protocol.activation import Activation, ActivationChoice, KeyedActivation
 
 _GELU_TANH_SCALE = math.sqrt(2 / math.pi)
@@ -113,18 +114,30 @@ _WITH_DERIVATIVE: dict[str, Callable[[Fragment], tuple[Fragment, Fragment]]] = {
 
 
 def _where(condition: Fragment, chosen: Fragment | float, otherwise: Fragment | float) -> Fragment:
-    sides = [v if isinstance(v, cute.TensorSSA) else Float32(v) for v in (chosen, otherwise)]
-    shapes = [value.shape for value in (condition, *sides) if isinstance(value, cute.TensorSSA)]
-    shape = tuple(map(max, zip(*shapes, strict=True)))
-    full = (
-        v.broadcast_to(shape) if isinstance(v, cute.TensorSSA) else cute.full(shape, v, Float32)
-        for v in sides
-    )
-    return cute.where(condition.broadcast_to(shape), *full)
+    return cute.where(*broadcast_together(condition, chosen, otherwise))
 
 
 def _reciprocal(x: Fragment) -> Fragment:
-    return from_scalars([cute.arch.rcp_approx(x[i]) for i in range(cute.size(x.shape))], x.shape)
+    return for_each(cute.arch.rcp_approx, x)
+
+
+def _maximum(first: Fragment | float, second: Fragment | float) -> Fragment:
+    return for_each(larger, *broadcast_together(first, second))
+
+
+def _minimum(first: Fragment | float, second: Fragment | float) -> Fragment:
+    return for_each(smaller, *broadcast_together(first, second))
+
+
+def _clamp(
+    x: Fragment, min: Fragment | float | None = None, max: Fragment | float | None = None
+) -> Fragment:
+    x = x if min is None else _maximum(x, min)
+    return x if max is None else _minimum(x, max)
+
+
+def _round(x: Fragment) -> Fragment:
+    return cute.math.roundeven(x)
 
 
 ops = SimpleNamespace(
@@ -133,10 +146,14 @@ ops = SimpleNamespace(
         for name in ("cos", "exp", "log", "rsqrt", "sin", "sqrt", "tanh")
     },
     abs=cute.math.absf,
+    clamp=_clamp,
     erf=cute.math.erf,
     log1p=cute.math.log1p,
+    maximum=_maximum,
+    minimum=_minimum,
     reciprocal=_reciprocal,
     relu=relu,
+    round=_round,
     sigmoid=lambda x: _tanh(x * 0.5) * 0.5 + 0.5,
     where=_where,
 )

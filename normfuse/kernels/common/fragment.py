@@ -6,7 +6,7 @@ column `8 * j + 2 * q + c`. So the four lanes of a *quad* share two rows. *Row v
 `(1, 2, 1)` and *column values* `(2, 1, J)`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import cutlass
@@ -21,6 +21,7 @@ _COPY = "mov.b32 {$w0}, {$r0};"
 
 DTYPES = {"bfloat16": cutlass.BFloat16, "float16": cutlass.Float16, "float32": Float32}
 DTYPES |= {"int32": Int32, "int64": cutlass.Int64}
+DTYPES |= {"bool": cutlass.Uint8, "int8": cutlass.Int8, "uint8": cutlass.Uint8}
 
 
 def from_scalars(scalars: Sequence[cutlass.Numeric], shape: tuple[int, int, int]) -> Fragment:
@@ -38,6 +39,35 @@ def widen(values: Fragment) -> Fragment:
     pairs = values.bitcast(Int32)
     halves = [h for i in range(cute.size(pairs.shape)) for h in (pairs[i] << 16, pairs[i] & -65536)]
     return from_scalars([half.bitcast(Float32) for half in halves], values.shape)
+
+
+def narrowed(values: Fragment, dtype: str) -> Fragment:
+    """Converts as `Tensor.to` does. A bool becomes a byte."""
+    if DTYPES[dtype].is_float:
+        return values.to(DTYPES[dtype])
+    if dtype == "bool":
+        is_zero = values.to(Float32) == 0.0
+        values = cute.where(is_zero, cute.full(values.shape, 0, Int32), Int32(1))
+    return values.to(Int32).to(DTYPES[dtype])
+
+
+def for_each(function: Callable[..., cutlass.Numeric], *fragments: Fragment) -> Fragment:
+    """Applies a function of scalars to fragments of one shape."""
+    shape = fragments[0].shape
+    results = [function(*(each[i] for each in fragments)) for i in range(cute.size(shape))]
+    return from_scalars(results, shape)
+
+
+def broadcast_together(*values: Fragment | cutlass.Numeric | float) -> list[Fragment]:
+    """Returns fragments of one shape, in which any number has become fp32."""
+    shapes = [value.shape for value in values if isinstance(value, cute.TensorSSA)]
+    shape = tuple(map(max, zip(*shapes, strict=True)))
+    return [
+        v.broadcast_to(shape)
+        if isinstance(v, cute.TensorSSA)
+        else cute.full(shape, Float32(v), Float32)
+        for v in values
+    ]
 
 
 def pinned(values: Fragment) -> Fragment:

@@ -37,13 +37,18 @@ def layer_normalize(tile: Rows, z: Sequence[Fragment], eps: Float32) -> Normaliz
     offsets = [pinned(tile.masked(chunk, z[chunk] - pivot)) for chunk in tile.chunks]
     total = quad_reduce(lane_sums(offsets))
     squares = quad_reduce(lane_sums([chunk * chunk for chunk in offsets]))
-    mean_offset = total * _reciprocal(tile.columns)
-
-    moments = tile.gather_rows(pivot + mean_offset, squares - total * mean_offset)
-    mean, centred_squares = _merge_moments(moments)
+    mean, centred_squares = row_moments(tile, pivot, total, squares)
     rstd = inverse_root(centred_squares * (1 / tile.width), eps)
     shift = (pivot - mean) * rstd
     return Normalized((chunk * rstd + shift for chunk in offsets), rstd, mean)
+
+
+def row_moments(
+    tile: Rows, pivot: Fragment, total: Fragment, squares: Fragment
+) -> tuple[Fragment, Fragment]:
+    """Returns the row's mean and centred sum of squares, from the tile's sums about `pivot`."""
+    mean_offset = total * _reciprocal(tile.columns)
+    return _merge_moments(tile.gather_rows(pivot + mean_offset, squares - total * mean_offset))
 
 
 def input_gradient(

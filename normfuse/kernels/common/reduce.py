@@ -15,33 +15,86 @@ from cutlass.memory import SmemAllocator
 
 from normfuse.kernels.common.barrier import Barriers, wait_until
 from normfuse.kernels.common.control import Variable, only_if
-from normfuse.kernels.common.fragment import QUAD, Fragment, first_column, row_values
+from normfuse.kernels.common.fragment import (
+    QUAD,
+    Fragment,
+    first_column,
+    from_scalars,
+    pinned,
+    row_values,
+)
 
 _QUADS = 8
 _POLL_BATCH = 8
 
 
-def lane_sums(fragments: Sequence[Fragment]) -> Fragment:
-    """Returns the sum of the elements that this lane holds of each row."""
-    # Even and odd columns add up apart: four independent chains cover the adder's latency.
-    chains: list[Float32] = []
-    for fragment in fragments:
+Combine = Callable[[Float32, Float32], Float32]
+
+
+def larger(first: Float32, second: Float32) -> Float32:
+    """Returns a NaN if either is one, as `torch.maximum` does."""
+    return cute.arch.fmax(first, second, nan=True)
+
+
+def smaller(first: Float32, second: Float32) -> Float32:
+    return cute.arch.fmin(first, second, nan=True)
+
+
+class LaneChains:
+    """It combines the elements that this lane holds of each row, a fragment at a time."""
+
+    def __init__(self, combine: Combine = operator.add) -> None:
+        # Even and odd columns go apart: four independent chains cover the adder's latency.
+        self._combine, self._chains = combine, list[Float32]()
+
+    def add(self, fragment: Fragment) -> None:
+        chains = self._chains
         for index in range(cute.size(fragment.shape)):
             if len(chains) < 4:
                 chains.append(fragment[index])
             else:
-                chains[index % 4] += fragment[index]
-    return row_values(chains[0] + chains[1], chains[2] + chains[3])
+                chains[index % 4] = self._combine(chains[index % 4], fragment[index])
+
+    def pin(self) -> None:
+        """Keeps the optimiser from putting off what was added so far, and holding its terms."""
+        chains = pinned(from_scalars(self._chains, (2, 2, 1)))
+        self._chains = [chains[index] for index in range(4)]
+
+    def result(self) -> Fragment:
+        upper_even, upper_odd, lower_even, lower_odd = self._chains
+        return row_values(
+            self._combine(upper_even, upper_odd), self._combine(lower_even, lower_odd)
+        )
 
 
-def quad_reduce(
-    values: Fragment, combine: Callable[[Float32, Float32], Float32] = operator.add
-) -> Fragment:
+def lane_reduce(fragments: Sequence[Fragment], combine: Combine) -> Fragment:
+    chains = LaneChains(combine)
+    for fragment in fragments:
+        chains.add(fragment)
+    return chains.result()
+
+
+def lane_sums(fragments: Sequence[Fragment]) -> Fragment:
+    """Returns the sum of the elements that this lane holds of each row."""
+    return lane_reduce(fragments, operator.add)
+
+
+def lane_maxima(fragments: Sequence[Fragment]) -> Fragment:
+    """Returns the largest of the elements that this lane holds of each row. A NaN wins."""
+    return lane_reduce(fragments, larger)
+
+
+def quad_reduce(values: Fragment, combine: Combine = operator.add) -> Fragment:
     """Combine row values across the four lanes that share the rows. All four get the result."""
     rows = [values[0], values[1]]
     for distance in (1, 2):
         rows = [combine(row, cute.arch.shuffle_sync_bfly(row, distance)) for row in rows]
     return row_values(*rows)
+
+
+def quad_maxima(values: Fragment) -> Fragment:
+    """Completes `lane_maxima` over the columns of one tile, such as a head's."""
+    return quad_reduce(values, larger)
 
 
 def quad_broadcast(values: Fragment) -> Fragment:

@@ -6,8 +6,14 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32
 
-from normfuse.kernels.common.fragment import Fragment, columns_below
-from normfuse.kernels.common.reduce import ClusterExchange, GridExchange, quad_reduce
+from normfuse.kernels.common.fragment import Fragment, columns_below, for_each
+from normfuse.kernels.common.reduce import (
+    ClusterExchange,
+    GridExchange,
+    larger,
+    quad_maxima,
+    quad_reduce,
+)
 
 Exchange = ClusterExchange | GridExchange | None
 
@@ -26,11 +32,13 @@ class RowTile:
         if self._counts[-1] != self._counts[0]:
             self.columns = cutlass.min(width - column * tile_width, tile_width)
 
-    def masked(self, chunk: int, values: Fragment) -> Fragment:
+    def masked(self, chunk: int, values: Fragment, fill: float = 0.0) -> Fragment:
         left = chunk * self.chunk_width
         if left + self.chunk_width <= self._counts[-1]:
             return values
-        return cute.where(columns_below(self.columns - left, self.chunk_width), values, Float32(0))
+        return cute.where(
+            columns_below(self.columns - left, self.chunk_width), values, Float32(fill)
+        )
 
     def gather_rows(self, *values: Fragment) -> Iterator[tuple[int, list[Fragment]]]:
         parts = self._exchange.gather(values) if self._exchange else iter([list(values)])
@@ -38,6 +46,13 @@ class RowTile:
 
     def reduce_rows(self, *lane_sums: Fragment) -> list[Fragment]:
         return list(self.start_reduction(*lane_sums))
+
+    def row_maxima(self, *lane_maxima: Fragment) -> list[Fragment]:
+        parts = self.gather_rows(*map(quad_maxima, lane_maxima))
+        _, maxima = next(parts)
+        for _, part in parts:
+            maxima = [for_each(larger, *pair) for pair in zip(maxima, part, strict=True)]
+        return maxima
 
     def start_reduction(self, *lane_sums: Fragment) -> Iterator[Fragment]:
         """Work that is done before taking the totals hides the exchange."""

@@ -37,7 +37,7 @@ def _slot_copy(slots: cute.Tensor, matrix_operation: type[CopyOp]) -> cute.Tiled
     if dtype.width == 16:
         atom = cute.make_copy_atom(matrix_operation(False, 4), dtype)
     else:
-        atom = cute.make_copy_atom(CopyUniversalOp(), dtype, num_bits_per_copy=64)
+        atom = cute.make_copy_atom(CopyUniversalOp(), dtype, num_bits_per_copy=2 * dtype.width)
     return make_warp_copy(atom, cute.size(slots, mode=[1]))
 
 
@@ -136,10 +136,8 @@ class OutputRing:
 class StagedOutput:
     def __init__(self, descriptor: Descriptor, slots: cute.Tensor, ring: OutputRing) -> None:
         self._copy, self._slots, self._ring = TileCopy(descriptor, slots), slots, ring
-        self.dtype = slots.element_type
 
-    def store(self, position: Coordinate, values: Fragment) -> None:
-        rounded = values.to(self.dtype)
+    def store(self, position: Coordinate, rounded: Fragment) -> None:
         end_basic_block()
         slot = self._ring.acquire()
         write_slot(self._slots, slot, rounded)
@@ -156,10 +154,8 @@ class UnalignedOutput:
 
     def __init__(self, matrix: cute.Tensor, slots: cute.Tensor, ring: OutputRing) -> None:
         self._matrix, self._slots, self._ring = matrix, slots, ring
-        self.dtype = slots.element_type
 
-    def store(self, position: Coordinate, values: Fragment) -> None:
-        rounded = values.to(self.dtype)
+    def store(self, position: Coordinate, rounded: Fragment) -> None:
         end_basic_block()
         slot = self._ring.acquire()
         write_slot(self._slots, slot, rounded)

@@ -1,5 +1,7 @@
 """These are swizzled shared-memory tiles, and the TMA copies that fill and drain them."""
 
+import math
+
 import cutlass
 import cutlass.cute as cute
 from cutlass import Int32
@@ -19,7 +21,7 @@ def tile_layout(
     A tile whose rows are loaded in several `parts` must be swizzled as each of those is.
     """
     contiguous_bytes = (shape[0] // parts if transposed else shape[1]) * dtype.width // 8
-    name = f"{'MN' if transposed else 'K'}_SW{128 if contiguous_bytes % 128 == 0 else 64}"
+    name = f"{'MN' if transposed else 'K'}_SW{math.gcd(contiguous_bytes, 128)}"
     atom = warpgroup.make_smem_layout_atom(warpgroup.SmemLayoutAtomKind[name], dtype)
     return cute.tile_to_shape(atom, shape, order=(1, 0) if transposed else (0, 1))
 

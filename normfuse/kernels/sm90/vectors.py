@@ -7,12 +7,13 @@ the CTA never changes columns and there is room. It keeps its own dtype until it
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32
+from cutlass import Float32, Int32, Uint32
 
 from normfuse.kernels.common.blame import as_shape
-from normfuse.kernels.common.control import only_if
+from normfuse.kernels.common.control import only_if, runtime_range
 from normfuse.kernels.common.fragment import (
     QUAD,
+    ROWS,
     Fragment,
     first_column,
     from_scalars,
@@ -95,6 +96,37 @@ class RunningColumnSums:
             column = self._left + 32 * index + summed_column()
             with only_if(column < cute.size(self._slot)):
                 self._slot[column] = self._totals[index]
+
+
+class StoredSampleSums:
+    """A warp stores one row of partial sums for each sample that its 16 rows touch."""
+
+    def __init__(self, workspace: cute.Tensor, rows: Fragment, left: Int32, height: Int32) -> None:
+        """`workspace` is `(samples, warps, N)`, where a sample counts its warps from its first."""
+        self._workspace, self._left = workspace, left
+        self._rows = Uint32(rows[0]), Uint32(rows[1])
+        self._length = Uint32(height) // Uint32(workspace.shape[0])
+        self._warp = Uint32(rows[0]) // ROWS
+        bottom = cutlass.min(self._warp * ROWS + (ROWS - 1), Uint32(height - 1))
+        self._first = Int32(self._warp * ROWS // self._length)
+        self._stop = Int32(bottom // self._length) + 1
+        # A warp past the last row has nothing to add.
+        self._stop = Int32(cutlass.select_(Int32(self._warp * ROWS) < height, self._stop, Int32(0)))
+
+    def add(self, chunk: int, values: Fragment) -> None:
+        groups, workspace = values.shape[2] // 4, self._workspace
+        parts = [values.reshape((2, 2, 4, groups))[None, None, None, g] for g in range(groups)]
+        parts = [part.reshape((2, 2, 4)) for part in parts]
+        for sample in runtime_range(self._first, self._stop):
+            top = Uint32(sample) * self._length
+            flags = (Int32(row - top < self._length) for row in self._rows)
+            is_own = (row_values(*flags) != 0).broadcast_to((2, 2, 4))
+            slot = workspace[sample, Int32(self._warp - top // ROWS), None]
+            for group, part in enumerate(parts):
+                total = column_sums(cute.where(is_own, part, Float32(0)))
+                column = self._left + 32 * (chunk * groups + group) + summed_column()
+                with only_if(column < cute.size(slot)):
+                    slot[column] = total
 
 
 class FetchedRows:

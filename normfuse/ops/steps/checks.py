@@ -13,6 +13,7 @@ from normfuse.reference.norms import Norm
 
 _NORMS = ("rms", "layer")
 _AUTOCAST_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+BYTE_DTYPES = (torch.bool, torch.int8, torch.uint8)
 _FLOAT_DTYPES = (*_AUTOCAST_DTYPES, torch.float64)
 
 
@@ -48,8 +49,10 @@ class Inputs:
         *,
         may_be_fp32: bool = True,
         may_be_index: bool = False,
+        may_be_byte: bool = False,
     ) -> Tensor:
-        checked = self.check(name, tensor, may_be_fp32=may_be_fp32, may_be_index=may_be_index)
+        others = (torch.int32, torch.int64) * may_be_index + BYTE_DTYPES * may_be_byte
+        checked = self.check(name, tensor, may_be_fp32=may_be_fp32, others=others)
         if checked.shape != shape:
             raise ValueError(f"{name} has shape {list(checked.shape)}; it must be {list(shape)}")
         return checked
@@ -59,6 +62,14 @@ class Inputs:
     ) -> None:
         if tensor is not None:
             self.shaped(name, tensor, shape, may_be_fp32=may_be_fp32)
+
+    def seed(self, name: str, given: object) -> Tensor:
+        seed = self._on_device(name, given)
+        if seed.dtype != torch.int64 or seed.numel() != 1:
+            raise TypeError(
+                f"{name} is {seed.dtype} of shape {list(seed.shape)}; it must be one torch.int64"
+            )
+        return seed
 
     def norm(self, norm: Norm, width: int) -> None:
         check_choice("norm", norm.kind, _NORMS)
@@ -79,13 +90,9 @@ class Inputs:
         return tensor.to(self.dtype) if self.autocast else tensor
 
     def check(
-        self, name: str, given: object, *, may_be_fp32: bool, may_be_index: bool = False
+        self, name: str, given: object, *, may_be_fp32: bool, others: Sequence[torch.dtype] = ()
     ) -> Tensor:
-        tensor = _as_tensor(name, given)
-        if tensor.device != self._device:
-            raise ValueError(
-                f"{name} is on {tensor.device}; it must be on {self._name}'s device, {self._device}"
-            )
+        tensor = self._on_device(name, given)
         if tensor.dtype == self.dtype:
             return tensor
         allowed: Collection[torch.dtype] = (self.dtype,)
@@ -93,12 +100,19 @@ class Inputs:
             allowed = _AUTOCAST_DTYPES
         elif may_be_fp32 and self.dtype != torch.float32:
             allowed = (self.dtype, torch.float32)
-        if may_be_index:
-            allowed = (*allowed, torch.int32, torch.int64)
+        allowed = (*allowed, *others)
         if tensor.dtype not in allowed:
             raise TypeError(
                 f"{name} has dtype {tensor.dtype}; allowed beside this {self._name}:"
                 f" {_listed(allowed)}"
+            )
+        return tensor
+
+    def _on_device(self, name: str, given: object) -> Tensor:
+        tensor = _as_tensor(name, given)
+        if tensor.device != self._device:
+            raise ValueError(
+                f"{name} is on {tensor.device}; it must be on {self._name}'s device, {self._device}"
             )
         return tensor
 

@@ -35,7 +35,7 @@ from normfuse.protocol.kinds import (
 )
 from normfuse.reference.norms import statistics_dtype
 
-_DTYPES = torch.bfloat16, torch.float16, torch.float32, torch.float64
+_DTYPES = torch.bfloat16, torch.float16, torch.float32, torch.float64, *checks.BYTE_DTYPES
 _ABSENT = -1
 
 Value: TypeAlias = Tensor | torch.dtype | float | int | None
@@ -159,12 +159,16 @@ def check_gemm(
 ) -> GemmArguments:
     packed_config = pack_config(config)
     if not isinstance(fusion, Fusion):
-        raise TypeError(f"fusion is {fusion!r}; it must be an instance of normfuse.fusion.Fusion")
-    if is_dtensor(x):
-        raise TypeError("x is a DTensor; gemm has no sharding rule, so it takes local tensors")
+        raise TypeError(
+            f"fusion is {fusion!r}; it must be an instance of normfuse.fusion.Fusion, or a function"
+        )
+    refuse_dtensor(x)
     key, inputs, owner = intake.key_of(fusion), checks.Inputs(x), type(fusion).__name__
     declared = declarations(key)
-    weights = _checked_weights(inputs, weight, x.shape[-1], declared.paired, owner)
+    weights = checked_weights(inputs, weight, x.shape[-1])
+    if declared.paired and not is_pair(weights):
+        shapes = [list(each.shape) for each in weights]
+        raise ValueError(f"weight has shapes {shapes}; {owner} needs a pair of one shape")
     widths = [each.shape[0] for each in weights[:: 1 + declared.paired]]
     names = [name for name, _, _, _ in declared.arguments]
     for name in given:
@@ -197,18 +201,18 @@ def check_gemm(
     return arguments
 
 
-def _checked_weights(
-    inputs: checks.Inputs, weight: object, k: int, paired: bool, owner: str
-) -> list[Tensor]:
+def refuse_dtensor(x: Tensor) -> None:
+    if is_dtensor(x):
+        raise TypeError("x is a DTensor; gemm has no sharding rule, so it takes local tensors")
+
+
+def checked_weights(inputs: checks.Inputs, weight: object, k: int) -> list[Tensor]:
     if isinstance(weight, (tuple, list)):
         weights = [inputs.weight(f"weight[{i}]", each, k) for i, each in enumerate(weight)]
     else:
         weights = [inputs.weight("weight", weight, k)]
     if not weights:
         raise ValueError("weight is empty; it must hold at least one tensor")
-    if paired and not is_pair(weights):
-        shapes = [list(each.shape) for each in weights]
-        raise ValueError(f"weight has shapes {shapes}; {owner} needs a pair of one shape")
     return weights
 
 

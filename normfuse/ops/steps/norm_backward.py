@@ -13,8 +13,9 @@ from torch import Tensor
 from normfuse.kernels.rowwise.tensors import NormBackwardTensors
 from normfuse.launch import epilogues, rowwise
 from normfuse.launch.devices import reason_for_torch
-from normfuse.launch.gemm import column_sum_workspace, launch_gemm, operands_of
+from normfuse.launch.gemm import launch_gemm, operands_of
 from normfuse.launch.layout import statistics_rows
+from normfuse.launch.sums import column_sum_workspace
 from normfuse.ops.dispatch.records import Renamed
 from normfuse.ops.dispatch.registration import RegisteredOp
 from normfuse.ops.steps import routing
@@ -198,7 +199,7 @@ def _in_gemm(
     rows, (rstd, mean) = saved.rows, statistics_rows(saved.stats)
     outputs = _empty_matrices(rows, request)
     weight_sums, bias_sums = (
-        None if dtype is None else column_sum_workspace(config, rows.shape[1], rows)
+        None if dtype is None else column_sum_workspace(config, rows, rows.shape[1])
         for dtype in (request.weight_dtype, request.bias_dtype)
     )
     fusion = epilogues.norm_backward(norm.kind, saved.is_x_hat)

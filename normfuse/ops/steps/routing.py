@@ -29,12 +29,15 @@ def cannot_pin(reason: str) -> ValueError:
     return ValueError(f"config pins the fused route, but {reason}; pass config=None")
 
 
-def announce(device: torch.device, plan: Explanation[Config]) -> None:
-    """A GPU user came for speed, so does not get PyTorch in silence."""
-    if plan.route != "torch" or device.type != "cuda":
+def announce(device: torch.device, plan: Explanation[Config], on_any_device: bool = False) -> None:
+    """A GPU user came for speed, so does not get PyTorch in silence.
+
+    A reason that would hold `on_any_device` is an error under NORMFUSE_STRICT even on the CPU.
+    """
+    if plan.route != "torch" or not (device.type == "cuda" or on_any_device):
         return
     if os.environ.get("NORMFUSE_STRICT", "0") not in ("", "0"):
         raise RuntimeError(f"NORMFUSE_STRICT forbids the torch route: {plan.reason}")
-    if plan.reason not in warned_reasons:
+    if device.type == "cuda" and plan.reason not in warned_reasons:
         warned_reasons.add(plan.reason)
         warnings.warn(f"normfuse is running plain PyTorch: {plan.reason}", stacklevel=2)

@@ -11,9 +11,17 @@ from cutlass.cute.nvgpu import cpasync
 from cutlass.cute.runtime import make_fake_tensor
 
 from normfuse.kernels.common.fragment import DTYPES, ROWS, Fragment
+from normfuse.kernels.common.random_bits import CounterBits
 from normfuse.kernels.common.table import GatheredTable
 from normfuse.kernels.sm90.gemm.spec import Operand
-from normfuse.kernels.sm90.gemm.tile import TileInput, TileOutput, TileSums, TileVector, WarpTile
+from normfuse.kernels.sm90.gemm.tile import (
+    TileInput,
+    TileOutput,
+    TileSampleSums,
+    TileSums,
+    TileVector,
+    WarpTile,
+)
 from normfuse.kernels.sm90.matrices import (
     InputRing,
     OutputRing,
@@ -28,6 +36,7 @@ from normfuse.kernels.sm90.vectors import (
     RunningColumnSums,
     StagedVector,
     StoredRows,
+    StoredSampleSums,
 )
 from normfuse.protocol.config import ITEM_BYTES, TILE_K
 from normfuse.protocol.kinds import (
@@ -41,6 +50,8 @@ from normfuse.protocol.kinds import (
     Kind,
     OutputRowsKind,
     OutputTileKind,
+    RandomBitsKind,
+    SampleSumsKind,
     TableKind,
 )
 
@@ -141,6 +152,25 @@ class _ColumnSums(DeviceOperand):
         return TileSums(strip.tile, next(strip.sums), strip.height)
 
 
+class _SampleSums(DeviceOperand):
+    def fake(self, sizes: Sizes) -> cute.Tensor:
+        shape = cute.sym_int32(), cute.sym_int32(), sizes.width
+        return make_fake_tensor(Float32, shape, (cute.sym_int64(), cute.sym_int64(), 1))
+
+    def open(self, value: cute.Tensor, strip: Strip) -> TileSampleSums:
+        left = strip.tile.first_chunk * strip.tile.chunk_width
+        sums = StoredSampleSums(value, strip.row_indices(), left, strip.height)
+        return TileSampleSums(strip.tile, sums)
+
+
+class _RandomBits(DeviceOperand):
+    def fake(self, sizes: Sizes) -> cute.Tensor:
+        return make_fake_tensor(DTYPES[self.operand.dtype], (1,), (1,))
+
+    def open(self, value: cute.Tensor, strip: Strip) -> CounterBits:
+        return CounterBits(value, strip.row_indices, strip.tile.first_chunk, strip.tile.chunk_width)
+
+
 class _Rows(DeviceOperand):
     def fake(self, sizes: Sizes) -> cute.Tensor:
         return make_fake_tensor(DTYPES[self.operand.dtype], (sizes.rows,), (1,))
@@ -183,7 +213,7 @@ class _OutputTile(_Tile):
     def open(self, value: cute.Tensor, strip: Strip) -> TileOutput:
         output = StagedOutput if self.operand.by_tma else UnalignedOutput
         matrix = output(value, strip.output_slots(self.operand), strip.output_ring)
-        return TileOutput(strip.tile, matrix, strip.positions)
+        return TileOutput(strip.tile, matrix, self.operand.dtype, strip.positions)
 
 
 _BY_KIND: dict[type[Kind], type[DeviceOperand]] = {
@@ -196,6 +226,8 @@ _BY_KIND: dict[type[Kind], type[DeviceOperand]] = {
     Int32Kind: _Int32,
     OutputRowsKind: _OutputRows,
     OutputTileKind: _OutputTile,
+    RandomBitsKind: _RandomBits,
+    SampleSumsKind: _SampleSums,
     TableKind: _Table,
 }
 

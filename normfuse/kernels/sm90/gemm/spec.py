@@ -25,11 +25,12 @@ from normfuse.protocol.kinds import (
 )
 
 CONSUMER_WARPS = 8
+WARP_ROWS = 16
 SHARED_MEMORY_BYTES = 227 * 1024
 
 _PADDING_BYTES = 256
 _MAX_STAGES = 12
-_LONG_LIVED_REGISTERS = 176  # Of a consumer's 240. An epilogue needs the rest as it goes.
+LONG_LIVED_REGISTERS = 176  # Of a consumer's 240. An epilogue needs the rest as it goes.
 _REGISTERS_PER_INPUT = 16
 _L2_WEIGHT_BYTES = 12 << 20
 
@@ -167,12 +168,14 @@ class GemmSpec:
     def _spare_registers(self) -> int:
         """Estimates a consumer's spare long-lived registers. The spill tests hold it to that."""
         segment, accumulators = self.segments[0], self.config.strips * self.config.tile_n // 2
+        if (held := self.fusion.held_registers(self.tile_width)) is not None:
+            return LONG_LIVED_REGISTERS - accumulators - held
         inputs = _REGISTERS_PER_INPUT * len(
             segment.of_kind(InputTileKind) + segment.of_kind(TableKind)
         )
         # Saved statistics go with a second visit to an input, which stays packed in registers.
         revisited = self.tile_width // 4 if segment.of_kind(InputRowsKind) else 0
-        return _LONG_LIVED_REGISTERS - accumulators - inputs - revisited
+        return LONG_LIVED_REGISTERS - accumulators - inputs - revisited
 
     @cached_property
     def held_vectors(self) -> int:
@@ -194,14 +197,16 @@ class GemmSpec:
         weight_slots = self.k_steps if buffers.resident_weight else buffers.stages
         main_loop = 2 * TILE_K * (config.tile_m * buffers.stages + config.tile_n * weight_slots)
         input_item_bytes = sum(ITEM_BYTES[operand.dtype] for operand in self.staged_inputs)
-        slot_items = CONSUMER_WARPS * 16 * buffers.chunk_width
+        slot_items = CONSUMER_WARPS * WARP_ROWS * buffers.chunk_width
         staging = slot_items * (
             buffers.input_slots * input_item_bytes + buffers.output_slots * self.output_item_bytes
         )
         vectors = 2 * self.staged_vectors * self.tile_width * 4
         if self.k_vector_index is not None:
             vectors += 2 * TILE_K * (buffers.stages + 1)
-        inbox_rows = 2 * CONSUMER_WARPS * 16 * config.cluster_n if self.exchange == "cluster" else 0
+        inbox_rows = (
+            2 * CONSUMER_WARPS * WARP_ROWS * config.cluster_n if self.exchange == "cluster" else 0
+        )
         inbox = inbox_rows * self.fusion.exchanged_values * 4
         per_warp = 2 + buffers.input_slots * len(self.staged_inputs)
         barriers = 8 * (2 * buffers.stages + 2 + CONSUMER_WARPS * per_warp)

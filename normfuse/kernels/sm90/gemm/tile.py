@@ -12,12 +12,17 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32
 
 from normfuse.kernels.common.blame import as_shape
-from normfuse.kernels.common.fragment import Fragment, widen
+from normfuse.kernels.common.fragment import Fragment, narrowed, widen
 from normfuse.kernels.common.row_tile import Exchange, RowTile
 from normfuse.kernels.sm90.gemm.spec import GemmSpec
 from normfuse.kernels.sm90.matrices import InputRing, StagedOutput, UnalignedInput, UnalignedOutput
 from normfuse.kernels.sm90.tma import Coordinate
-from normfuse.kernels.sm90.vectors import HeldVector, RunningColumnSums, StagedVector
+from normfuse.kernels.sm90.vectors import (
+    HeldVector,
+    RunningColumnSums,
+    StagedVector,
+    StoredSampleSums,
+)
 from normfuse.protocol.fusion import InputScan
 
 
@@ -72,6 +77,9 @@ class WarpTile(RowTile):
     def reduce_rows(self, *lane_sums: Fragment) -> list[Fragment]:
         return super().reduce_rows(*(as_shape(s, (1, 2, 1), "Tile.reduce_rows") for s in lane_sums))
 
+    def row_maxima(self, *lane_maxima: Fragment) -> list[Fragment]:
+        return super().row_maxima(*(as_shape(m, (1, 2, 1), "Tile.row_maxima") for m in lane_maxima))
+
     def check_exchanges_finished(self) -> None:
         if any(next(parts, None) for parts in self._gathered):
             raise RuntimeError("it must take all that Tile.gather_rows yields, before going on")
@@ -100,29 +108,48 @@ class TileInput:
         return self._matrix.load(self._positions[chunk])
 
 
-class TileOutput:
+class _WrittenOnce:
+    def __init__(self, tile: WarpTile) -> None:
+        self._tile, self._written = tile, set[int]()
+
+    @property
+    def is_finished(self) -> bool:
+        return len(self._written) == len(self._tile.chunks)
+
+    def _take(self, chunk: int, values: Fragment, taker: str) -> Fragment:
+        values = self._tile.whole_chunk(chunk, values, taker)
+        if chunk in self._written:
+            raise RuntimeError(f"{taker} got chunk {chunk} again; it takes each once")
+        self._written.add(chunk)
+        return values
+
+
+class TileOutput(_WrittenOnce):
     def __init__(
         self,
         tile: WarpTile,
         matrix: StagedOutput | UnalignedOutput,
+        dtype: str,
         positions: Sequence[Coordinate],
     ) -> None:
-        self._tile, self._matrix, self._positions = tile, matrix, positions
-        self._stored: set[int] = set()
-
-    @property
-    def is_finished(self) -> bool:
-        return len(self._stored) == len(self._positions)
+        super().__init__(tile)
+        self._matrix, self._dtype, self._positions = matrix, dtype, positions
 
     def store(self, chunk: int, values: Fragment) -> None:
-        values = self._tile.whole_chunk(chunk, values, "OutputTile.store")
-        if chunk in self._stored:
-            raise RuntimeError(f"OutputTile.store got chunk {chunk} again; it takes each once")
-        self._stored.add(chunk)
-        self._matrix.store(self._positions[chunk], values)
+        values = self._take(chunk, values, "OutputTile.store")
+        self._matrix.store(self._positions[chunk], narrowed(values, self._dtype))
 
     def rounded(self, values: Fragment) -> Fragment:
-        return widen(values.to(self._matrix.dtype))
+        return widen(narrowed(values, self._dtype))
+
+
+class TileSampleSums(_WrittenOnce):
+    def __init__(self, tile: WarpTile, sums: StoredSampleSums) -> None:
+        super().__init__(tile)
+        self._sums = sums
+
+    def add(self, chunk: int, values: Fragment) -> None:
+        self._sums.add(chunk, self._take(chunk, values, "SampleSums.add").to(Float32))
 
 
 class TileVector:

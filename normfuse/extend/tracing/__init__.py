@@ -1,0 +1,1 @@
+"""From a PyTorch function to an ATen graph, and from that to programs."""

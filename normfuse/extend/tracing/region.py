@@ -1,0 +1,145 @@
+"""Turns a recorded graph into one that calls fused kernels, and runs that on real tensors."""
+
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.fx import Graph, Node, map_arg
+
+from normfuse.compat.torch_private import on_real_tensors, tree_leaves
+from normfuse.extend.tracing.lowering import Lowering, name_of
+from normfuse.extend.tracing.obstacles import NotForKernels, Unfusable
+from normfuse.extend.tracing.placement import same
+from normfuse.extend.tracing.pointwise import STORED_DTYPES
+from normfuse.extend.tracing.views import REORDERINGS, VIEWS
+from normfuse.program.activations import with_tuned_activations
+from normfuse.program.builder import Builder, Built, Value
+from normfuse.program.ir import Program, ancestors
+
+
+class Kernel(NamedTuple):
+    """This is one launch. It runs its program once for each of `segments`."""
+
+    program: Program
+    segments: list[dict[int, Any]]
+    """Each has a weight's number for a product, a node for a tensor, and a number for a number."""
+    node: Node
+
+    def given(self, nodes: Sequence[int]) -> list[Any]:
+        return [segment[index] for segment in self.segments for index in nodes]
+
+
+class Region(NamedTuple):
+    x: Tensor
+    """It is fake."""
+    widths: list[Any]
+    options: list[Any]
+    """These are the other arguments of the products."""
+    kernels: list[Kernel]
+    steps: list[Node]
+    outputs: list[Node]
+    eager_work: list[Any]
+    """These are the bytes that each of the function's ops would move if it ran alone."""
+
+    def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        values: dict[Node, Any] = {}
+        for node in self.steps:
+            if node.op == "placeholder":
+                values[node] = inputs[node.meta["input"]]
+            else:
+                args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+                values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
+        return [values[node] for node in self.outputs]
+
+
+def fuse(
+    graph: Graph, products: Node, outputs: Sequence[Node], launch: Callable[..., Any]
+) -> Region:
+    """`products` takes `x`, the weights, and more. `launch` gets those, and then a kernel's own.
+
+    They are the program's text, and lists of its tensors, its floats and its integers.
+    """
+    nodes = in_order(outputs)
+    if products not in nodes:
+        raise Unfusable("no output depends on the product")
+    if any(same(t.numel(), 0) or same(t.shape[-1], 1) for t in products.meta["val"]):
+        raise NotForKernels("the product is empty, or has a single column")
+    if products.meta["val"][0].dtype not in STORED_DTYPES:
+        raise NotForKernels("the product is in float64")
+    with on_real_tensors():
+        lowering = Lowering(graph, nodes, products)
+        fused_outputs = list(map(lowering.outside, outputs))
+    needed = set(in_order(fused_outputs))
+    builder = lowering.builder
+    wanted = [each for each in lowering.borders.outputs if builder.tags[each.index] in needed]
+
+    kernels: list[Kernel] = []
+    for group in _by_products(builder, wanted):
+        built = with_tuned_activations(builder.build(group))
+        alike = next((each for each in kernels if _may_share(each.program, built)), None)
+        if alike is None:
+            kernels.append(alike := Kernel(built.program, [], graph.call_function(launch)))
+        alike.segments.append(built.tags)
+    x, weights, *rest = products.args
+    for kernel in kernels:
+        program = kernel.program
+        own_weights = [weights[number] for number in kernel.given(program.find("product"))]  # type: ignore[index]
+        operands = map(kernel.given, (program.tensors, program.scalars, program.integers))
+        kernel.node.args = x, own_weights, *rest, program.text, *operands
+        for place, output in enumerate(kernel.given(program.outputs)):
+            output.target, output.args = operator.getitem, (kernel.node, place)
+    steps = in_order(fused_outputs)
+    return Region(
+        x=x.meta["val"],  # type: ignore[union-attr]
+        widths=[product.shape[-1] for product in products.meta["val"]],
+        options=rest,
+        kernels=kernels,
+        steps=steps,
+        outputs=fused_outputs,
+        eager_work=list(_eager_work(nodes, {*steps, products})),
+    )
+
+
+def in_order(outputs: Sequence[Node]) -> list[Node]:
+    """Returns `outputs` and all that they depend on, each after its own inputs."""
+    done: dict[Node, None] = {}
+    pending = list(reversed(outputs))
+    while pending:
+        if missing := [each for each in pending[-1].all_input_nodes if each not in done]:
+            pending += reversed(missing)
+        else:
+            done[pending.pop()] = None
+    return list(done)
+
+
+def _by_products(builder: Builder, outputs: Sequence[Value]) -> list[list[Value]]:
+    """Outputs that share a product must come from one kernel."""
+    groups: list[tuple[set[int], list[Value]]] = []
+    for output in outputs:
+        reached = ancestors(builder.nodes, [output.index])
+        products, members = {i for i in reached if builder.nodes[i].op == "product"}, [output]
+        for group in [group for group in groups if group[0] & products]:
+            groups.remove(group)
+            products, members = products | group[0], group[1] + members
+        if not 1 <= len(products) <= 2:
+            raise Unfusable(f"an output depends on {len(products)} products, not on one or two")
+        groups.append((products, members))
+    return [members for _, members in sorted(groups, key=lambda group: min(group[0]))]
+
+
+def _may_share(program: Program, built: Built) -> bool:
+    """Segments of one launch may differ only in their vectors, tables and numbers."""
+    per_weight = program.find("tile", "rows", "seed", "store_rows", "column_sums", "sample_sums")
+    reduces_rows = any(node.reduces_row for node in program.nodes)
+    return program is built.program and not per_weight and not reduces_rows
+
+
+def _eager_work(nodes: Sequence[Node], unfused: set[Node]) -> Iterator[Any]:
+    for node in nodes:
+        name = name_of(node)
+        is_free = name in ("getitem", "expand", "detach") or name in VIEWS - REORDERINGS
+        if node not in unfused and not is_free:
+            fakes = tree_leaves([each.meta["val"] for each in (node, *node.all_input_nodes)])
+            yield sum(math.prod(t.shape) * t.itemsize for t in fakes if isinstance(t, Tensor))

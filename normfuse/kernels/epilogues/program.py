@@ -1,0 +1,69 @@
+"""This fusion is any program: `program/interpreter.py` runs it while the kernel is traced."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from normfuse import fusion
+from normfuse.kernels.epilogues.program_machine import FragmentMachine
+from normfuse.program.demands import demands_of, held_registers
+from normfuse.program.interpreter import interpret
+from normfuse.program.ir import Program
+from normfuse.program.staging import exchanged_values
+
+_ANNOTATIONS = {
+    "tile": fusion.InputTile,
+    "columns": fusion.ColumnVector,
+    "rows": fusion.InputRows,
+    "table": fusion.Table,
+    "seed": fusion.RandomBits,
+    "scalar": fusion.Float32,
+    "integer": fusion.Int32,
+    "store": fusion.OutputTile,
+    "store_rows": fusion.OutputRows,
+    "column_sums": fusion.ColumnSums,
+    "sample_sums": fusion.SampleSums,
+}
+_LIGHT_REGISTERS = 12
+
+
+@dataclass(frozen=True)
+class Function(fusion.Fusion):
+    """Its `Arguments` are the program's inputs and outputs, in the order of their nodes."""
+
+    program: Program
+
+    def __str__(self) -> str:
+        return f"a function of {len(self.program.nodes)} operations"
+
+    @property
+    def exchanged_values(self) -> int:
+        return exchanged_values(self.program)
+
+    @property
+    def paired(self) -> bool:
+        return self.program.parts == 2
+
+    @property
+    def column_group(self) -> int:
+        return self.program.column_group
+
+    @property
+    def chunk_width(self) -> int | None:
+        is_light = demands_of(self.program).working_registers <= _LIGHT_REGISTERS
+        return None if is_light and not self.program.find("table") else 32
+
+    def held_registers(self, tile_width: int) -> int:
+        demands = demands_of(self.program)
+        kept, working = demands.kept_bytes, demands.working_registers
+        return held_registers(kept, working, 1 + self.paired, tile_width)
+
+    def finish(self, tile: fusion.Tile, arguments: Any) -> None:
+        operands = dict(zip(self.program.find(*_ANNOTATIONS), arguments, strict=True))
+        interpret(self.program, tile, operands, FragmentMachine(tile))
+
+
+def fusion_for(program: Program) -> Function:
+    fields = [(f"v{i}", _ANNOTATIONS[program.nodes[i].op]) for i in program.find(*_ANNOTATIONS)]
+    declared = {"Arguments": NamedTuple("Arguments", fields)}  # type: ignore[operator]
+    made: Function = type(Function.__name__, (Function,), declared)(program)
+    return made

@@ -1,0 +1,59 @@
+"""Sums over rows take two steps: warps fill a workspace, whose rows are then added in order."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from normfuse.kernels.sm90.gemm.spec import CONSUMER_WARPS, WARP_ROWS
+from normfuse.launch.devices import hardware_of
+from normfuse.launch.gemm import launch_gemm
+from normfuse.protocol.config import GemmConfig
+from normfuse.protocol.declarations import arguments_of
+from normfuse.protocol.fusion import Fusion
+from normfuse.protocol.kinds import ColumnSumsKind, SampleSumsKind
+
+
+def launch_with_sums(
+    fusion: Fusion,
+    config: GemmConfig,
+    x: Tensor,
+    weights: Sequence[Tensor],
+    arguments: Sequence[Sequence[object]],
+    key: str = "",
+) -> None:
+    """Does what `launch_gemm` does, given the finished sums' tensors in place of workspaces."""
+    first, *others = map(list, arguments)
+    pending = []
+    for index, (_, kind, _) in enumerate(arguments_of(type(fusion))):
+        if not isinstance(output := first[index], Tensor):
+            continue
+        if kind is ColumnSumsKind:
+            workspace = column_sum_workspace(config, x, len(output), fusion.paired)
+        elif kind is SampleSumsKind:
+            workspace = _sample_sum_workspace(len(x), output)
+        else:
+            continue
+        first[index] = workspace
+        pending.append((workspace, output))
+    launch_gemm(fusion, config, [x], weights, [first, *others], key)
+    for workspace, output in pending:
+        torch.sum(workspace, -2, out=output)
+
+
+def column_sum_workspace(config: GemmConfig, x: Tensor, width: int, paired: bool = False) -> Tensor:
+    """Allocates a row for each warp of each team that the launch will have. All get written."""
+    column_blocks = -(-width * (1 + paired) // config.tile_n) // config.cluster_n
+    row_blocks = -(-len(x) // (config.tile_m * config.cluster_m))
+    resident = hardware_of(x.get_device()).capacity(config.cluster_size) // column_blocks
+    teams = min(row_blocks, resident) * config.cluster_m
+    return x.new_empty(teams * CONSUMER_WARPS, width, dtype=torch.float32)
+
+
+def _sample_sum_workspace(rows: int, output: Tensor) -> Tensor:
+    samples, width = output.shape
+    length = rows // max(samples, 1)
+    if length % WARP_ROWS == 0:
+        return output.new_empty(samples, length // WARP_ROWS, width)
+    # It has room for a sample that starts in the last of a warp's rows. Others leave a row unused.
+    return output.new_zeros(samples, (length + 2 * WARP_ROWS - 2) // WARP_ROWS, width)

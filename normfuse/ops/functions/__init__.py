@@ -1,0 +1,1 @@
+"""This is `gemm` with a PyTorch function as its fusion."""

@@ -1,0 +1,245 @@
+"""Calls `fusion(F.linear(x, weight), **keywords)`, fused if it can be and if that pays.
+
+    record the function -> lower it to kernels -> plan -> run those, or else the function itself
+
+Under `torch.compile`, Dynamo first turns the function into a graph, with its own guards. The same
+steps then run on that graph, while autograd traces it. On the split route Inductor sees all of it.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from normfuse.compat import torch_private
+from normfuse.compat.torch_private import tree_flatten, tree_unflatten
+from normfuse.extend.tracing import recording
+from normfuse.extend.tracing.obstacles import NotForKernels, Unfusable, check_keywords
+from normfuse.extend.tracing.recording import Recording
+from normfuse.extend.tracing.region import Region, fuse
+from normfuse.launch.devices import reason_for_torch
+from normfuse.launch.layout import as_rows
+from normfuse.ops.dispatch.records import tensors_in
+from normfuse.ops.dispatch.registration import any_needs_grad, library, without_autocast
+from normfuse.ops.functions import op
+from normfuse.ops.functions.planning import describe, plan_region
+from normfuse.ops.steps import checks, routing
+from normfuse.ops.steps.gemm_arguments import checked_weights, refuse_dtensor
+from normfuse.ops.steps.schema_types import PackedConfig, pack_config
+from normfuse.planning.heuristics import Explanation
+from normfuse.program.ir import parse
+from normfuse.protocol.config import GemmConfig
+
+Function = Callable[..., Any]
+Products = Callable[[Tensor, list[Tensor], PackedConfig], list[Tensor]]
+
+
+def _linears(x: Tensor, weights: list[Tensor], config: PackedConfig) -> list[Tensor]:
+    return [F.linear(x, weight) for weight in weights]
+
+
+# It marks, in Dynamo's graph, the products to which the function applies.
+library.define("products(Tensor x, Tensor[] weights, int[]? config) -> Tensor[]")
+library.impl("products", _linears, "CompositeImplicitAutograd")
+_PRODUCTS = torch.ops.normfuse.products.default
+
+
+class FunctionCall(NamedTuple):
+    """These are the checked arguments. `x` and the weights are as autocast would pass them on."""
+
+    x: Tensor
+    weights: list[Tensor]
+    is_tuple: bool
+    function: Function
+    keywords: Mapping[str, object]
+    config: PackedConfig
+
+    def run(self, products: Products = _linears) -> Any:
+        found = products(self.x, self.weights, self.config)
+        return self.function(tuple(found) if self.is_tuple else found[0], **self.keywords)
+
+
+def check_call(
+    x: Tensor,
+    weight: object,
+    function: Function,
+    keywords: Mapping[str, object],
+    config: GemmConfig | None,
+) -> FunctionCall:
+    packed_config = pack_config(config)
+    refuse_dtensor(x)
+    inputs = checks.Inputs(x)
+    weights = [inputs.cast(each) for each in checked_weights(inputs, weight, x.shape[-1])]
+    is_tuple = isinstance(weight, (tuple, list))
+    return FunctionCall(inputs.cast(x), weights, is_tuple, function, keywords, packed_config)
+
+
+def call_function(call: FunctionCall) -> Any:
+    if torch.compiler.is_dynamo_compiling():
+        return torch_private.call_after_dynamo(_fusing, lambda: call.run(_PRODUCTS))
+    return _call_eagerly(call)
+
+
+@torch_private.never_compiled
+def _call_eagerly(call: FunctionCall) -> Any:
+    if torch_private.is_transformed():
+        traced = _Traced(Explanation("torch", "a torch.func transform is active"), call.x.device)
+        return _finish(traced, call.run)
+    return _finish(_trace_call(call), call.run)
+
+
+def _fusing(graph: Function) -> Function:
+    def run(*args: object) -> Any:
+        traced = _trace(tensors_in(args), lambda _: graph(*args), is_compiled=True)
+        return _finish(traced, lambda: graph(*args))
+
+    return run
+
+
+def explain_function(call: FunctionCall) -> Explanation[GemmConfig]:
+    traced = _trace_call(call)
+    if traced.region is None:
+        return traced.plan
+    names = {
+        id(leaf): name + "".join(map(str, path))
+        for name, value in call.keywords.items()
+        for path, leaf in torch_private.tree_flatten_with_path(value)[0]
+    }
+    labels = [names.get(id(tensor), "captured") for tensor in traced.inputs]
+    return dataclasses.replace(traced.plan, program=describe(traced.region, labels))
+
+
+class _Traced(NamedTuple):
+    plan: Explanation[GemmConfig]
+    device: torch.device
+    region: Region | None = None
+    inputs: Sequence[Tensor] = ()
+    leaves: Sequence[object] = ()
+    """These are the function's results, with `_FUSED` for each that the region computes."""
+    structure: Any = None
+    is_refused: bool = False
+
+
+_FUSED = object()
+
+
+def _trace_call(call: FunctionCall) -> _Traced:
+    def run(recorder: Recording) -> Any:
+        try:
+            return call.run(lambda *args: _recorded_products(recorder, args))
+        except TypeError:
+            check_keywords(call.function, call.keywords)
+            raise
+
+    given = tensors_in([call.x, call.weights, *call.keywords.values()])
+    return _trace(given, run, is_compiled=torch.compiler.is_compiling())
+
+
+def _recorded_products(recorder: Recording, args: Sequence[object]) -> list[Tensor]:
+    with torch_private.without_torch_functions():
+        products: list[Tensor] = recorder.call(_PRODUCTS, args, {})
+    return products
+
+
+def _trace(
+    given: Sequence[Tensor], run: Callable[[Recording], object], is_compiled: bool
+) -> _Traced:
+    recorder = Recording(given, {_PRODUCTS: _linears})
+    try:
+        with recorder:
+            result = run(recorder)
+        leaves, structure = tree_flatten(result)
+        _check_results(leaves)
+        outputs = [leaf for leaf in leaves if recorder.is_stand_in(leaf)]
+        region = _region_of(recorder, outputs)
+    except Unfusable as obstacle:
+        return _unfused(obstacle, recorder)
+    marked = [_FUSED if recorder.is_stand_in(leaf) else leaf for leaf in leaves]
+    plan = plan_region(region, recorder.inputs, is_compiled)
+    return _Traced(plan, region.x.device, region, recorder.inputs, marked, structure)
+
+
+def _unfused(obstacle: Unfusable, recorder: Recording) -> _Traced:
+    x, *_ = recorder.inputs
+    is_refused = not isinstance(obstacle, NotForKernels)
+    if is_refused:
+        plan: Explanation[GemmConfig]
+        plan = Explanation("torch", f"the function is not fused, because {obstacle}")
+    elif reason := reason_for_torch(x.device, x.dtype):
+        plan = Explanation("torch", reason)
+    else:
+        plan = Explanation("split", str(obstacle))
+    if any(config for _, _, config in (node.args for node in recorder.whole_calls)):
+        raise routing.cannot_pin(plan.reason) from None
+    return _Traced(plan, x.device, is_refused=is_refused)
+
+
+def _check_results(leaves: Sequence[object]) -> None:
+    """A stand-in must not get out inside some object."""
+    for leaf in leaves:
+        if not isinstance(
+            leaf, (Tensor, int, float, str, type(None), torch.SymInt, torch.SymFloat)
+        ):
+            raise Unfusable(f"it returns a {type(leaf).__name__}")
+
+
+def _region_of(recorder: Recording, outputs: Sequence[Tensor]) -> Region:
+    key, known = tuple(map(id, outputs)), recorder.step.conclusions
+    if key not in known:
+        with recording.lock:
+            try:
+                products, *_ = recorder.whole_calls
+                nodes = list(map(recorder.node_of, outputs))
+                known[key] = fuse(recorder.graph, products, nodes, _launch)
+            except Unfusable as obstacle:
+                known[key] = obstacle.with_traceback(None)
+    if isinstance(known[key], Unfusable):
+        raise type(known[key])(str(known[key]))
+    region: Region = known[key]
+    return region
+
+
+def _finish(traced: _Traced, run_unfused: Callable[[], Any]) -> Any:
+    if traced.region is None or not takes_op(traced.plan, traced.device):
+        routing.announce(traced.device, traced.plan, on_any_device=traced.is_refused)
+        return run_unfused()
+    # The graph has autocast's conversions in it already.
+    is_autocast = traced.device.type != "meta" and torch.is_autocast_enabled(traced.device.type)
+    with without_autocast(traced.device) if is_autocast else nullcontext():
+        outputs = iter(traced.region.run(traced.inputs))
+    leaves = [next(outputs) if leaf is _FUSED else leaf for leaf in traced.leaves]
+    return tree_unflatten(leaves, traced.structure)
+
+
+def takes_op(plan: Explanation[GemmConfig], device: torch.device) -> bool:
+    """`meta` tensors may stand for those of a GPU, which only the op can know."""
+    return plan.route == "fused" or (device.type == "meta" and plan.route != "split")
+
+
+def _launch(
+    x: Tensor,
+    weights: list[Tensor],
+    config: PackedConfig,
+    program: str,
+    tensors: list[Tensor],
+    floats: list[float],
+    integers: list[int],
+) -> list[Tensor]:
+    for_backward = any_needs_grad([x, *weights, *tensors])
+    arguments = op.Arguments(
+        x=as_rows(x),
+        weights=list(weights),
+        config=config and list(config),
+        program=program,
+        tensors=list(tensors),
+        floats=list(floats),
+        integers=list(integers),
+        for_backward=for_backward,
+    )
+    outputs, parsed = op.gemm_program(arguments), parse(program)
+    each = len(outputs) * parsed.parts // len(weights)
+    return [out for index, out in enumerate(outputs) if index % each < len(parsed.outputs)]

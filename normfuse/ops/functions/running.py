@@ -1,0 +1,65 @@
+"""Runs one program on given tensors: in the GEMM, or in plain PyTorch."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from normfuse.launch import epilogues
+from normfuse.launch.sums import launch_with_sums
+from normfuse.ops.dispatch.registration import without_autocast
+from normfuse.program.ir import INPUTS, OUTPUTS, Program
+from normfuse.protocol.config import GemmConfig
+from normfuse.reference.programs import evaluate
+
+
+class Segment(NamedTuple):
+    """This is a weight, or a pair, with a value for each of the program's inputs by its node."""
+
+    weights: Sequence[Tensor]
+    inputs: Mapping[int, Any]
+
+    @property
+    def width(self) -> int:
+        return self.weights[0].shape[0]
+
+
+def empty_outputs(program: Program, x: Tensor, segment: Segment) -> list[Tensor]:
+    rows, outputs = x.shape[0], []
+    for index in program.outputs:
+        node = program.nodes[index]
+        shape = (rows,) if node.op == "store_rows" else (rows, segment.width)
+        if node.op == "column_sums":
+            shape = (segment.width,)
+        elif node.op == "sample_sums":
+            _, length = node.operands
+            shape = rows // segment.inputs[length], segment.width
+        outputs.append(x.new_empty(shape, dtype=getattr(torch, node.dtype or "float32")))
+    return outputs
+
+
+def run_in_kernel(
+    program: Program, x: Tensor, segments: Sequence[Segment], config: GemmConfig
+) -> list[Tensor]:
+    outputs, arguments, operands = [], [], program.find(*INPUTS, *OUTPUTS)
+    for segment in segments:
+        own = empty_outputs(program, x, segment)
+        values = {**segment.inputs, **dict(zip(program.outputs, own, strict=True))}
+        arguments.append([values[index] for index in operands])
+        outputs += own
+    weights = [weight for segment in segments for weight in segment.weights]
+    launch_with_sums(epilogues.function(program), config, x, weights, arguments)
+    return outputs
+
+
+def run_in_torch(program: Program, x: Tensor, segments: Sequence[Segment]) -> list[Tensor]:
+    outputs = []
+    with without_autocast(x.device):
+        for segment in segments:
+            pairs = zip(program.find("product"), segment.weights, strict=False)
+            products = {index: F.linear(x, weight) for index, weight in pairs}
+            shape = x.shape[0], segment.width
+            outputs += evaluate(program, {**segment.inputs, **products}, shape, x)
+    return outputs

@@ -1,0 +1,59 @@
+"""Holds `gemm` with a function to what the call means, in its outputs and all its gradients."""
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+import normfuse
+from tests.support import harness
+from tests.support.functions import plainly
+
+
+def results(call, arguments, dtype=None, trains=True, frozen=("fixed",), losses=None):
+    """Returns the outputs, and then the gradients of a fixed loss."""
+
+    def leaf(name, tensor):
+        if not tensor.is_floating_point():
+            return tensor
+        return tensor.detach().to(dtype).requires_grad_(trains and name not in frozen)
+
+    given = {
+        name: tree_map_only(torch.Tensor, lambda t, name=name: leaf(name, t), value)
+        for name, value in arguments.items()
+    }
+    outputs = harness.tensors_in(call(**given))
+    used = [out for i, out in enumerate(outputs) if out.requires_grad and i in (losses or [i])]
+    if not used:
+        return outputs
+    generator = torch.Generator().manual_seed(1)
+    incoming = [torch.randn(out.shape, generator=generator).bfloat16().to(out) for out in used]
+    leaves = [tensor for tensor in harness.tensors_in(given) if tensor.requires_grad]
+    with torch.autocast(used[0].device.type, enabled=False):
+        return [*outputs, *torch.autograd.grad(used, leaves, incoming, allow_unused=True)]
+
+
+def _pairs(actual, *others):
+    for index, (ours, theirs, *rest) in enumerate(zip(actual, *others, strict=True)):
+        assert (ours is None) == (theirs is None), index
+        if ours is not None:
+            assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), index
+            assert ours.requires_grad == theirs.requires_grad, index
+            yield index, *(torch.atleast_1d(each.detach()) for each in (ours, theirs, *rest))
+
+
+def check_exactly(arguments, call=normfuse.gemm, **options):
+    """It is for fp32 inputs, where a slip cannot hide in the rounding."""
+    found, expected = (results(each, arguments, **options) for each in (call, plainly))
+    for index, ours, theirs in _pairs(found, expected):
+        assert (ours.double() - theirs.double()).norm() <= 1e-4 * theirs.double().norm(), index
+
+
+def check_accuracy(arguments, call=normfuse.gemm, **options):
+    originals = [tensor.clone() for tensor in harness.tensors_in(arguments)]
+    found, eager = (results(each, arguments, **options) for each in (call, plainly))
+    exact = results(plainly, arguments, torch.float64, **options)
+    for index, ours, theirs, truth in _pairs(found, eager, exact):
+        if ours.dtype == torch.bool:
+            assert torch.equal(ours, truth), index
+        else:
+            harness.assert_accurate(ours, theirs, truth.double(), f"result {index}")
+    assert all(map(torch.equal, harness.tensors_in(arguments), originals))
