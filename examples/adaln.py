@@ -18,7 +18,7 @@ from normfuse import fusion
 
 
 def ada_norm(product, bias, residual, gate, scale, shift, eps=1e-6):
-    """`product` is `[samples, tokens, N]`, and `gate`, `scale` and `shift` are `[samples, 1, N]`."""
+    """`product` is `[samples, tokens, N]`. `gate`, `scale` and `shift` are `[samples, 1, N]`."""
     z = residual + gate * (product + bias)
     return F.layer_norm(z, z.shape[-1:], eps=eps) * (1 + scale) + shift, z
 

@@ -29,7 +29,8 @@ def sandwich_norm(product, inner_gain, residual, gain):
 def layer_scale_norm(product, scale, stream, gain, shift):
     """`stream` is in fp32, as under autocast. Backward will need the product for `scale`."""
     z = stream + product * scale
-    return F.layer_norm(z, z.shape[-1:], gain.float(), shift.float()).to(product.dtype), z, product
+    h = F.layer_norm(z, z.shape[-1:], gain.to(z.dtype), shift.to(z.dtype))
+    return h.to(product.dtype), z, product
 
 
 def gelu_backward(product, before):

@@ -103,6 +103,10 @@ def is_in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
+def is_forward_grad_enabled() -> bool:
+    return torch._C._is_fwd_grad_enabled()
+
+
 def is_lazy(tensor: Tensor) -> bool:
     """Tells whether the tensor's memory lacks its values, which the dispatcher would write out."""
     return tensor.is_neg() or tensor._is_zerotensor()

@@ -15,9 +15,9 @@ class Activation(ABC):
     """This is a pointwise function and its derivative, for the `activation` of any op.
 
     Subclass it as a frozen dataclass, whose fields are compiled in. Write both methods with
-    arithmetic, comparisons and the functions of `ops`, which are named as in torch: abs, clamp, cos,
-    erf, exp, log, log1p, maximum, minimum, reciprocal, relu, round, rsqrt, sigmoid, sin, sqrt, tanh
-    and where. The same code then runs on registers inside the kernels, and on tensors elsewhere.
+    arithmetic, comparisons and the functions of `ops`, which are named as in torch: abs, clamp,
+    cos, erf, exp, log, log1p, maximum, minimum, reciprocal, relu, round, rsqrt, sigmoid, sin, sqrt,
+    tanh and where. The same code then runs on registers in the kernels, and on tensors elsewhere.
     """
 
     @abstractmethod

@@ -44,6 +44,13 @@ class Reversed(torch.autograd.Function):
         return -grad
 
 
+class WithGradInside(Reversed):
+    @staticmethod
+    def forward(ctx, x):
+        with torch.enable_grad():
+            return x.detach() * 2
+
+
 def with_a_hook(p):
     y = p * 2
     if y.requires_grad:
@@ -104,17 +111,19 @@ def test_what_cannot_be_fused_is_right_and_named(words, programs, monkeypatch):
     with pytest.raises(ValueError, match="config pins the fused route, but the function"):
         normfuse.gemm(**arguments, config=normfuse.GemmConfig())
     monkeypatch.setenv("NORMFUSE_STRICT", "1")
-    with pytest.raises(RuntimeError, match="NORMFUSE_STRICT.*not fused"):
+    with pytest.raises(RuntimeError, match=r"NORMFUSE_STRICT.*not fused"):
         normfuse.gemm(**arguments)
 
 
 @pytest.mark.parametrize("backend", [None, "aot_eager"])
-@pytest.mark.parametrize("function", [StraightThrough, Reversed])
+@pytest.mark.parametrize("function", [StraightThrough, Reversed, WithGradInside])
 def test_a_custom_backward_is_never_lost(function, backend, programs):
     torch.compiler.reset()
     call = torch.compile(normfuse.gemm, backend=backend) if backend else normfuse.gemm
     arguments = inputs(lambda p: function.apply(p * 4))
-    check_exactly(arguments, call, trains=False)  # Now the calls are known, without gradients.
+    with torch.no_grad():  # This makes the calls known.
+        check_exactly(arguments, call, trains=False)
+    assert programs()
     check_exactly(arguments, call)
 
 

@@ -44,7 +44,8 @@ def check_exactly(arguments, call=normfuse.gemm, **options):
     """It is for fp32 inputs, where a slip cannot hide in the rounding."""
     found, expected = (results(each, arguments, **options) for each in (call, plainly))
     for index, ours, theirs in _pairs(found, expected):
-        assert (ours.double() - theirs.double()).norm() <= 1e-4 * theirs.double().norm(), index
+        size = max(theirs.double().norm(), 1)  # Terms of about that size may cancel.
+        assert (ours.double() - theirs.double()).norm() <= 1e-4 * size, index
 
 
 def check_accuracy(arguments, call=normfuse.gemm, **options):

@@ -17,6 +17,7 @@ from normfuse.compat.torch_private import (
     tree_leaves,
     tree_map_only,
 )
+from normfuse.extend.tracing.nodes import add_call
 from normfuse.extend.tracing.obstacles import Unfusable, users_line
 
 aten = torch.ops.aten
@@ -71,7 +72,7 @@ class AtenRecorder(OpInterceptor):
     def add_whole(self, function: Callable[..., Any], *args: object) -> Any:
         """Adds a call as one node, whatever ops it is made of."""
         result = function(*args)
-        self._bind(result, self._graph.call_function(function, self._as_nodes(args)))
+        self._bind(result, add_call(self._graph, function, self._as_nodes(args)))
         return result
 
     def add_call(
@@ -137,11 +138,11 @@ class AtenRecorder(OpInterceptor):
         else:
             first = self._as_nodes(like)
         if written:
-            first = self._graph.call_function(aten.clone.default, (first,))
+            first = add_call(self._graph, aten.clone.default, (first,))
             first.meta["val"] = like
             self._forget_aliases(like)
         arguments = (first, *self._as_nodes(rest)) if args else ()
-        node = self._graph.call_function(op, arguments, self._as_nodes(kwargs))
+        node = add_call(self._graph, op, arguments, self._as_nodes(kwargs))
         node.meta["may_skip_rounding"] = not self._is_conversion
         self._bind(result, node)
         return result
@@ -166,7 +167,7 @@ class AtenRecorder(OpInterceptor):
     def _empty_like(self, fake: Tensor) -> Node:
         """An op that reads only a tensor's shape must not seem to depend on the product."""
         options = {"dtype": fake.dtype, "device": fake.device}
-        node = self._graph.call_function(aten.empty.memory_format, (list(fake.shape),), options)
+        node = add_call(self._graph, aten.empty.memory_format, (list(fake.shape),), options)
         node.meta["val"] = fake
         return node
 
@@ -183,7 +184,7 @@ class AtenRecorder(OpInterceptor):
             self._bindings.nodes[id(result)] = result, node
         elif isinstance(result, (tuple, list)):
             for index, item in enumerate(result):
-                self._bind(item, self._graph.call_function(operator.getitem, (node, index)))
+                self._bind(item, add_call(self._graph, operator.getitem, (node, index)))
 
 
 class _WriteToInput(Exception):

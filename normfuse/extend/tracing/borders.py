@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from normfuse.extend.tracing.nodes import add_call
 from normfuse.extend.tracing.obstacles import Unfusable
 from normfuse.extend.tracing.placement import Placed, Placement, Size, aligned, same, same_shape
 from normfuse.extend.tracing.pointwise import STORED_DTYPES
@@ -31,7 +32,7 @@ class Outer(NamedTuple):
     dtype: torch.dtype
 
     def then(self, op: Callable[..., Any], *args: object, shape: Sequence[Size]) -> "Outer":
-        node = self.graph.call_function(op, (self.node, *args))
+        node = add_call(self.graph, op, (self.node, *args))
         return self._replace(node=node, shape=tuple(shape))
 
     def reshape(self, *shape: Size, op: Callable[..., Any] = aten.reshape.default) -> "Outer":
@@ -174,7 +175,7 @@ class Borders:
         self, op: str, shape: tuple[Size, ...], dtype: torch.dtype, *operands: Value
     ) -> Outer:
         """Its node takes its arguments later, once it is known which kernel it belongs to."""
-        node = self._graph.call_function(_pending)
+        node = add_call(self._graph, _pending)
         if op == "store":
             self.outputs.append(self._builder.store(node, operands[0], STORED_DTYPES[dtype]))
         else:

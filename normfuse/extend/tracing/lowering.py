@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node, map_arg
 
-from normfuse.compat.torch_private import OpOverload, arguments_by_name
+from normfuse.compat.torch_private import OpOverload
 from normfuse.extend.tracing import pointwise, reductions, views
 from normfuse.extend.tracing.borders import Borders, Outer
+from normfuse.extend.tracing.nodes import add_call, arguments_of, name_of, results_of
 from normfuse.extend.tracing.obstacles import Unfusable
 from normfuse.extend.tracing.placement import (
     Placed,
@@ -31,6 +32,7 @@ from normfuse.program.builder import Builder, Value
 
 aten = torch.ops.aten
 _CASTS = "_to_copy", "convert_element_type", "copy"
+_RUN_TIME_NUMBERS = "other", "min", "max"
 _FILLS = {"zeros": 0, "ones": 1, "full": "fill_value", "scalar_tensor": "s", "fill": "value"}
 
 
@@ -43,37 +45,18 @@ class After(NamedTuple):
 Lowered: TypeAlias = Placed | After | tuple[Any, ...] | None
 
 
-def name_of(node: Node) -> str:
-    """Returns the ATen op's name. One that writes in place, always to a clone, has the usual one."""
-    if not isinstance(node.target, OpOverload):
-        return getattr(node.target, "__name__", "")
-    if node.target.namespace not in ("aten", "prims"):
-        return node.target.name()
-    name: str = node.target.overloadpacket.__name__
-    return name if name.startswith("__") else name.removesuffix("_")
-
-
-def _given(node: Node) -> dict[str, Any]:
-    return arguments_by_name(node.target, node.args, node.kwargs)  # type: ignore[arg-type]
-
-
-def _results(node: Node) -> list[Any]:
-    value = node.meta["val"]
-    return list(value) if isinstance(value, (tuple, list)) else [value]
-
-
 class Lowering:
     def __init__(self, graph: Graph, nodes: Sequence[Node], products: Node) -> None:
         """`nodes` are in order, and `products` is the one whose value is the list of products."""
         self._graph, self.builder = graph, Builder()
         self.borders = Borders(graph, self.builder)
-        self._like: Tensor = _results(products)[0]
+        self._like: Tensor = results_of(products)[0]
         self._lowered: dict[Node, Lowered] = {}
         self._outside: dict[Node, Node] = {}
         self._drawn_in: dict[tuple[Node, str], Value] = {}
         self.needs_exact_quotients = any(map(_shows_last_bits, nodes))
         self._lowered[products] = tuple(
-            map(self._product, *zip(*enumerate(_results(products)), strict=True))
+            map(self._product, *zip(*enumerate(results_of(products)), strict=True))
         )
         for node in nodes:
             if node is not products and any(each in self._lowered for each in node.all_input_nodes):
@@ -123,10 +106,10 @@ class Lowering:
         if not all(each.placement.is_per_row for each in placed):
             raise Unfusable(cause)
         args, kwargs = map_arg((node.args, node.kwargs), self.outside)
-        return After(self._graph.call_function(node.target, args, kwargs), cause)  # type: ignore[arg-type]
+        return After(add_call(self._graph, node.target, args, kwargs), cause)
 
     def _in_kernel(self, node: Node, name: str) -> Lowered:
-        results = _results(node)
+        results = results_of(node)
         if name in views.VIEWS and node.target is not aten.view.dtype:
             return self._view(node, name)
         if name in ("cat", "stack"):
@@ -147,7 +130,7 @@ class Lowering:
     def _is_pointwise(self, node: Node) -> bool:
         if not isinstance(node.target, OpOverload):
             return False
-        name, (result, *_) = name_of(node), _results(node)
+        name, (result, *_) = name_of(node), results_of(node)
         if name in _CASTS:
             devices = {each.meta["val"].device for each in node.all_input_nodes}
             return result.dtype in STORED_DTYPES and devices == {result.device}
@@ -158,7 +141,7 @@ class Lowering:
         return common_placement(shape, [f.placement for f in found if isinstance(f, Placed)], name)
 
     def _pointwise(self, node: Node, target: Placement) -> Value:
-        name, given, (result, *_) = name_of(node), _given(node), _results(node)
+        name, given, (result, *_) = name_of(node), arguments_of(node), results_of(node)
         if name in _CASTS:
             source = given.get("src", node.all_input_nodes[0])
             value = self._operand(source, target, name)
@@ -167,6 +150,10 @@ class Lowering:
             return pointwise.cast(value, source.meta["val"].dtype, result.dtype)
         rule = pointwise.rule_for(name, result.dtype)
         assert rule is not None
+        for key, each in given.items():
+            if isinstance(each, (torch.SymInt, torch.SymFloat)):
+                # Rules compute with other numbers, which must be known for that, under a guard.
+                given[key] = self.value(each) if key in _RUN_TIME_NUMBERS else float(each)
         return rule(self, *(self._operand(each, target, name) for each in given.values()))
 
     def _operand(self, operand: Any, target: Placement, name: str) -> Any:
@@ -200,7 +187,7 @@ class Lowering:
         name, fake = name_of(node), node.meta["val"]
         fill = _FILLS.get(name.removeprefix("new_").removesuffix("_like"))
         if fill is not None and fake.dtype.is_floating_point:
-            number = _given(node)[fill] if isinstance(fill, str) else fill
+            number = arguments_of(node)[fill] if isinstance(fill, str) else fill
             return None if isinstance(number, Node) else self.value(number)
         sources = [each.meta["val"] for each in node.all_input_nodes]
         if not all(isinstance(each, Tensor) and each.dtype in STORED_DTYPES for each in sources):
@@ -225,7 +212,7 @@ class Lowering:
     def _on_device(self, number: object) -> Outer:
         """A product with one needs no copy between devices, and takes a symbolic number too."""
         options = {"dtype": torch.float32, "device": self._like.device}
-        one = self._graph.call_function(aten.ones.default, ([1],), options)
+        one = add_call(self._graph, aten.ones.default, ([1],), options)
         return Outer(self._graph, one, (1,), torch.float32).then(operator.mul, number, shape=(1,))
 
     def _symbolic(self, number: object) -> Value:
@@ -234,16 +221,16 @@ class Lowering:
         return self.borders.bring_in(tensor, per_row, tensor.node)
 
     def _view(self, node: Node, name: str) -> Lowered:
-        (_, source), *rest = _given(node).items()
+        (_, source), *rest = arguments_of(node).items()
         value, placement = self._lowered[source]  # type: ignore[misc]
-        found = views.viewed(name, node.target, placement, dict(rest), _results(node))  # type: ignore[arg-type]
+        found = views.viewed(name, node.target, placement, dict(rest), results_of(node))  # type: ignore[arg-type]
         pieces = [Placed(value, each) for each in found]
         if name in views.REORDERINGS:  # They are moved at once, so that inputs meet them in order.
             return Placed(aligned(*pieces, placement, name), placement._replace(is_masked=False))  # type: ignore[call-arg]
         return pieces[0] if isinstance(node.meta["val"], Tensor) else tuple(pieces)
 
     def _join(self, node: Node, name: str) -> Placed:
-        given, result = _given(node), node.meta["val"]
+        given, result = arguments_of(node), node.meta["val"]
         dim, shape = given["dim"] % result.dim(), tuple(result.shape)
         row_dims = self._anchor.row_dims
         if name == "stack":
@@ -269,19 +256,19 @@ class Lowering:
         return Placed(gathered(pieces, targets, name), whole)
 
     def _dropout(self, node: Node) -> Lowered:
-        given = _given(node)
+        given = arguments_of(node)
         value, placement = self._lowered[given["input"]]  # type: ignore[misc]
         if placement.span > 1 or given["train"] is False:
             raise Unfusable("it uses dropout on what a reduction has left")
         options = {"dtype": torch.int64, "device": self._like.device}
-        seed = self._graph.call_function(aten.randint.default, (2**62, [1]), options)
+        seed = add_call(self._graph, aten.randint.default, (2**62, [1]), options)
         chance = float(given["p"])
         keep = self.builder.add_tagged(seed, "seed").apply("keep", self.value(chance))
         scale = self.value(1 / (1 - chance) if chance < 1 else 0)
         return Placed(keep.where(value * scale, 0), placement), Placed(keep, placement)
 
     def _reduce(self, node: Node, name: str) -> Lowered:
-        given, results = _given(node), _results(node)
+        given, results = arguments_of(node), results_of(node)
         main, *_ = (each.meta["val"] for each in node.all_input_nodes)
         dtype = next(each.dtype for each in results if each is not None)
         if dtype not in STORED_DTYPES or (name == "sum" and not dtype.is_floating_point):

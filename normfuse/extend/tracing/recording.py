@@ -51,16 +51,14 @@ _shared = _Tree()
 class Recording(TorchFunctionMode):
     """While it is entered, torch calls that take a tensor return stand-ins and compute nothing."""
 
-    def __init__(
-        self, given: Sequence[Tensor], whole_ops: Mapping[object, Callable[..., object]]
-    ) -> None:
+    def __init__(self, like: Tensor, whole_ops: Mapping[object, Callable[..., object]]) -> None:
         """A call to one of `whole_ops` becomes a single node, of the function that it maps to.
 
         That returns a list of tensors.
         """
         global _shared
         super().__init__()
-        self._given, self._whole_ops, (self._like, *_) = given, whole_ops, given
+        self._whole_ops, self._like = whole_ops, like
         self.is_traced = type(self._like) not in _PLAIN_TENSORS
         if _shared.size > _MOST_STEPS:
             _shared = _Tree()
@@ -72,7 +70,7 @@ class Recording(TorchFunctionMode):
         self._made: list[object] = []
         self._entered_autocasts: list[object] = []
         self._device_type = "cpu" if self._like.is_meta else self._like.device.type
-        self._had_grad = torch.is_grad_enabled()
+        self._had_grad, self._first_state = torch.is_grad_enabled(), self._autograd_state()
 
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)  # type: ignore[no-untyped-call]
@@ -88,14 +86,15 @@ class Recording(TorchFunctionMode):
         return self.call(function, args, kwargs or {})
 
     def call(self, function: Any, args: Sequence[object], kwargs: dict[str, object]) -> Any:
+        if function is Tensor.item and self._is_number(*args):
+            return function(*args)
         self._takes_tensor, self._unknown = False, ""
         described = self._describe(args), self._describe(kwargs) if kwargs else None
         if not self._takes_tensor:
             return self._call_for_real(function, args, kwargs)
         if self._unknown:
             raise Unfusable(f"it passes {self._unknown} to {name_of(function)}")
-        has_left_autograd = self._had_grad and not torch.is_grad_enabled()
-        if has_left_autograd and any(t.requires_grad for t in (*self._given, *self.inputs)):
+        if self._had_grad and self._autograd_state() != self._first_state:
             raise Unfusable("it uses no_grad or an autograd.Function")
         device = self._device_type
         autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
@@ -115,6 +114,15 @@ class Recording(TorchFunctionMode):
 
     def node_of(self, stand_in: Tensor) -> Node:
         return self.step.bindings.node_of(stand_in)
+
+    def _is_number(self, tensor: Any) -> bool:
+        """Dynamo passes a float that has changed between calls as such a tensor."""
+        return not self.is_stand_in(tensor) and tensor.is_cpu and tensor.dtype == torch.float64
+
+    @staticmethod
+    def _autograd_state() -> tuple[bool, bool]:
+        """An `autograd.Function` turns both off, and `enable_grad` in it only the first on."""
+        return torch.is_grad_enabled(), torch_private.is_forward_grad_enabled()
 
     def _call_for_real(self, function: Any, args: Any, kwargs: Any) -> object:
         """A tensor that is made from nothing, as by `arange`, is one more input."""

@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.fx import Graph, Node, map_arg
 
 from normfuse.compat.torch_private import on_real_tensors, tree_leaves
-from normfuse.extend.tracing.lowering import Lowering, name_of
+from normfuse.extend.tracing.lowering import Lowering
+from normfuse.extend.tracing.nodes import in_order, name_of
 from normfuse.extend.tracing.obstacles import NotForKernels, Unfusable
 from normfuse.extend.tracing.placement import same
 from normfuse.extend.tracing.pointwise import STORED_DTYPES
@@ -100,18 +101,6 @@ def fuse(
         outputs=fused_outputs,
         eager_work=list(_eager_work(nodes, {*steps, products})),
     )
-
-
-def in_order(outputs: Sequence[Node]) -> list[Node]:
-    """Returns `outputs` and all that they depend on, each after its own inputs."""
-    done: dict[Node, None] = {}
-    pending = list(reversed(outputs))
-    while pending:
-        if missing := [each for each in pending[-1].all_input_nodes if each not in done]:
-            pending += reversed(missing)
-        else:
-            done[pending.pop()] = None
-    return list(done)
 
 
 def _by_products(builder: Builder, outputs: Sequence[Value]) -> list[list[Value]]:

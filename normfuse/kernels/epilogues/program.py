@@ -3,7 +3,21 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from normfuse import fusion
+from normfuse.fusion import (
+    ColumnSums,
+    ColumnVector,
+    Float32,
+    Fusion,
+    InputRows,
+    InputTile,
+    Int32,
+    OutputRows,
+    OutputTile,
+    RandomBits,
+    SampleSums,
+    Table,
+    Tile,
+)
 from normfuse.kernels.epilogues.program_machine import FragmentMachine
 from normfuse.program.demands import demands_of, held_registers
 from normfuse.program.interpreter import interpret
@@ -11,23 +25,23 @@ from normfuse.program.ir import Program
 from normfuse.program.staging import exchanged_values
 
 _ANNOTATIONS = {
-    "tile": fusion.InputTile,
-    "columns": fusion.ColumnVector,
-    "rows": fusion.InputRows,
-    "table": fusion.Table,
-    "seed": fusion.RandomBits,
-    "scalar": fusion.Float32,
-    "integer": fusion.Int32,
-    "store": fusion.OutputTile,
-    "store_rows": fusion.OutputRows,
-    "column_sums": fusion.ColumnSums,
-    "sample_sums": fusion.SampleSums,
+    "tile": InputTile,
+    "columns": ColumnVector,
+    "rows": InputRows,
+    "table": Table,
+    "seed": RandomBits,
+    "scalar": Float32,
+    "integer": Int32,
+    "store": OutputTile,
+    "store_rows": OutputRows,
+    "column_sums": ColumnSums,
+    "sample_sums": SampleSums,
 }
 _LIGHT_REGISTERS = 12
 
 
 @dataclass(frozen=True)
-class Function(fusion.Fusion):
+class Function(Fusion):
     """Its `Arguments` are the program's inputs and outputs, in the order of their nodes."""
 
     program: Program
@@ -57,7 +71,7 @@ class Function(fusion.Fusion):
         kept, working = demands.kept_bytes, demands.working_registers
         return held_registers(kept, working, 1 + self.paired, tile_width)
 
-    def finish(self, tile: fusion.Tile, arguments: Any) -> None:
+    def finish(self, tile: Tile, arguments: Any) -> None:
         operands = dict(zip(self.program.find(*_ANNOTATIONS), arguments, strict=True))
         interpret(self.program, tile, operands, FragmentMachine(tile))
 

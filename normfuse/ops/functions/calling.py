@@ -79,8 +79,11 @@ def check_call(
 
 
 def call_function(call: FunctionCall) -> Any:
+    def run() -> Any:
+        return call.run(_PRODUCTS) if torch.compiler.is_dynamo_compiling() else _call_eagerly(call)
+
     if torch.compiler.is_dynamo_compiling():
-        return torch_private.call_after_dynamo(_fusing, lambda: call.run(_PRODUCTS))
+        return torch_private.call_after_dynamo(_fusing, run)
     return _call_eagerly(call)
 
 
@@ -94,7 +97,10 @@ def _call_eagerly(call: FunctionCall) -> Any:
 
 def _fusing(graph: Function) -> Function:
     def run(*args: object) -> Any:
-        traced = _trace(tensors_in(args), lambda _: graph(*args), is_compiled=True)
+        if not args:  # After a graph break it is no graph, but the eager call.
+            return graph()
+        like = max(tensors_in(args), key=Tensor.dim)
+        traced = _trace(like, lambda _: graph(*args), is_compiled=True)
         return _finish(traced, lambda: graph(*args))
 
     return run
@@ -135,8 +141,7 @@ def _trace_call(call: FunctionCall) -> _Traced:
             check_keywords(call.function, call.keywords)
             raise
 
-    given = tensors_in([call.x, call.weights, *call.keywords.values()])
-    return _trace(given, run, is_compiled=torch.compiler.is_compiling())
+    return _trace(call.x, run, is_compiled=torch.compiler.is_compiling())
 
 
 def _recorded_products(recorder: Recording, args: Sequence[object]) -> list[Tensor]:
@@ -145,10 +150,8 @@ def _recorded_products(recorder: Recording, args: Sequence[object]) -> list[Tens
     return products
 
 
-def _trace(
-    given: Sequence[Tensor], run: Callable[[Recording], object], is_compiled: bool
-) -> _Traced:
-    recorder = Recording(given, {_PRODUCTS: _linears})
+def _trace(like: Tensor, run: Callable[[Recording], object], is_compiled: bool) -> _Traced:
+    recorder = Recording(like, {_PRODUCTS: _linears})
     try:
         with recorder:
             result = run(recorder)

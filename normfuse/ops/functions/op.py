@@ -55,15 +55,14 @@ def _as_run(arguments: Arguments) -> tuple[Program, list[Segment]]:
 
 def _segments(program: Program, arguments: Arguments) -> list[Segment]:
     weights, lists = arguments.weights, (arguments.tensors, arguments.floats, arguments.integers)
-    kinds = list(
-        zip((program.tensors, program.scalars, program.integers), map(iter, lists), strict=True)
-    )
+    places, parts = (program.tensors, program.scalars, program.integers), max(program.parts, 1)
+    kinds = list(zip(places, map(iter, lists), strict=True))
     return [
         Segment(
-            weights[first : first + program.parts],
+            weights[first : first + parts],
             {index: next(values) for nodes, values in kinds for index in nodes},
         )
-        for first in range(0, len(weights), program.parts)
+        for first in range(0, len(weights), parts)
     ]
 
 
@@ -74,7 +73,8 @@ def _fake(arguments: Arguments) -> list[Tensor]:
 
 def _forward(arguments: Arguments) -> list[Tensor]:
     x, (program, segments) = arguments.x, _as_run(arguments)
-    problem = problem_of(program, *x.shape, tuple(segment.width for segment in segments))  # type: ignore[call-arg,arg-type]
+    rows, k = x.shape
+    problem = problem_of(program, rows, k, tuple(segment.width for segment in segments))
     plan = routing.plan_gemm(x.device, x.dtype, problem, unpack_config(arguments.config))
     if plan.config:
         return run_in_kernel(program, x, segments, plan.config)
@@ -184,13 +184,19 @@ def _run_alone(
     if is_copy:
         stores = [program.nodes[index] for index in program.outputs]
         return [inputs[node.operands[0]].to(getattr(torch, node.dtype)) for node in stores]
-    if type(x) in PLAIN_TENSORS:
-        x, weight = x[:, :_SHORTEST_K], weight[:, :_SHORTEST_K]
-        if config := routing.plan_gemm(
-            x.device, x.dtype, problem_of(program, *x.shape, (len(weight),))
-        ).config:  # type: ignore[call-arg,arg-type]
-            return run_in_kernel(program, x, [Segment([weight], inputs)], config)
-    return run_in_torch(program, x, [Segment([weight], inputs)])
+    if type(x) not in PLAIN_TENSORS:
+        return run_in_torch(program, x, [Segment([weight], inputs)])
+    arguments = Arguments(
+        x=x[:, :_SHORTEST_K],
+        weights=[weight[:, :_SHORTEST_K]],
+        config=None,
+        program=program.text,
+        tensors=[inputs[index] for index in program.tensors],
+        floats=[inputs[index] for index in program.scalars],
+        integers=[inputs[index] for index in program.integers],
+        for_backward=False,
+    )
+    return gemm_program(arguments)
 
 
 def _folded(

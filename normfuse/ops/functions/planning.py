@@ -7,7 +7,8 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Node
 
-from normfuse.extend.tracing.region import Kernel, Region, in_order
+from normfuse.extend.tracing.nodes import in_order
+from normfuse.extend.tracing.region import Kernel, Region
 from normfuse.launch.devices import hardware_of, reason_for_torch
 from normfuse.launch.layout import DTYPE_NAMES
 from normfuse.ops.dispatch.registration import any_needs_grad

@@ -96,6 +96,26 @@ def test_a_closure_over_a_module_trains_its_parameters_and_sees_edits(backend, p
     assert len({program.text for program in programs() if program.parts}) <= 2
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor", "eager"])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda p, number: p * number + (1 - number),
+        lambda p, number: (p / number).clamp(max=number),
+        lambda p, number: F.layer_norm(p, p.shape[-1:], eps=number),
+        lambda p, number: torch.add(p, (p * p + 1) ** number, alpha=number),
+    ],
+)
+def test_a_number_may_change_between_compiled_calls(function, backend, programs):
+    compiled = torch.compile(normfuse.gemm, backend=backend, fullgraph=True)
+    arguments = arguments_for(lambda p: None, "cpu", torch.float32) | {"fusion": function}
+    for number in (0.25, 0.75, 1.5, 2, 3):
+        before = len(programs())
+        check_exactly(arguments | {"number": number}, compiled)
+        assert len(programs()) > before
+
+
 def test_a_compiled_function_that_cannot_be_fused_still_runs(programs):
     compiled = torch.compile(normfuse.gemm, backend="aot_eager", fullgraph=True)
     check_exactly(arguments_for(lambda p: p.cumsum(-1), "cpu", torch.float32), compiled)

@@ -64,7 +64,7 @@ def test_a_random_function_meets_the_accuracy_rule(seed, device, programs):
 @pytest.mark.sanitize
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_the_examples(name, device, programs):
-    for trains in (False, True):
+    for trains in {False, name != "swiglu_backward"}:  # torch cannot differentiate that again.
         check_accuracy(EXAMPLES[name](device=device), trains=trains)
     assert programs()
 
