@@ -20,7 +20,16 @@ from torch.utils._pytree import tree_leaves
 from benchmarks import report
 from normfuse.tools.timing import device_times, wall_times
 
-SUITES = ("linear_norm", "norm_linear", "training", "norms", "attention", "models", "fusions")
+SUITES = (
+    "linear_norm",
+    "norm_linear",
+    "training",
+    "norms",
+    "attention",
+    "models",
+    "fusions",
+    "functions",
+)
 _WARMING_BYTES = 8 << 30
 
 _FIRST_CALL = """

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from normfuse.kernels.sm90.gemm.spec import CONSUMER_WARPS, WARP_ROWS
+from normfuse.kernels.sm90.gemm.spec import CONSUMER_WARPS, WARP_ROWS, sums_each_tile, tile_warps
 from normfuse.launch.devices import hardware_of
 from normfuse.launch.gemm import launch_gemm
 from normfuse.protocol.config import GemmConfig
@@ -29,7 +29,7 @@ def launch_with_sums(
         if not isinstance(output := first[index], Tensor):
             continue
         if kind is ColumnSumsKind:
-            workspace = column_sum_workspace(config, x, len(output), fusion.paired)
+            workspace = column_sum_workspace(fusion, config, x, len(output))
         elif kind is SampleSumsKind:
             workspace = _sample_sum_workspace(len(x), output)
         else:
@@ -41,10 +41,13 @@ def launch_with_sums(
         torch.sum(workspace, -2, out=output)
 
 
-def column_sum_workspace(config: GemmConfig, x: Tensor, width: int, paired: bool = False) -> Tensor:
-    """Allocates a row for each warp of each team that the launch will have. All get written."""
-    column_blocks = -(-width * (1 + paired) // config.tile_n) // config.cluster_n
+def column_sum_workspace(fusion: Fusion, config: GemmConfig, x: Tensor, width: int) -> Tensor:
+    """Allocates a row for each warp of each tile, or else of each team. All get written."""
+    column_blocks = -(-width * (1 + fusion.paired) // config.tile_n) // config.cluster_n
     row_blocks = -(-len(x) // (config.tile_m * config.cluster_m))
+    if sums_each_tile(column_blocks, bool(fusion.exchanged_values)):
+        warps = row_blocks * config.cluster_m * tile_warps(config)
+        return x.new_empty(warps, width, dtype=torch.float32)
     resident = hardware_of(x.get_device()).capacity(config.cluster_size) // column_blocks
     teams = min(row_blocks, resident) * config.cluster_m
     return x.new_empty(teams * CONSUMER_WARPS, width, dtype=torch.float32)

@@ -26,7 +26,7 @@ _CUBLAS_EFFICIENCY = {8: (0.92, 1.0), 4: (0.3, 0.7), 2: (0.2, 0.5), 1: (0.1, 0.3
 def fused_time(problem: Problem, config: GemmConfig, gpu: Hardware) -> float:
     column_blocks = problem.column_tiles(config) // config.cluster_n
     clusters, exchange = gpu.capacity(config.cluster_size), problem.exchange(config)
-    if exchange or problem.sums_columns:
+    if problem.keeps_columns(config):
         clusters -= clusters % column_blocks
     blocks = _ceil_div(problem.rows, config.tile_m * config.cluster_m) * column_blocks
     turns = _ceil_div(blocks, clusters)
@@ -56,6 +56,9 @@ def fused_time(problem: Problem, config: GemmConfig, gpu: Hardware) -> float:
         if config.strips > 1 and problem.k <= 256:
             memory *= 1.04  # The second strip's inputs are not requested until the first has room.
     helpers = ((exchange == "grid") + problem.sums_columns) * _HELPER_LAUNCH
+    if problem.sums_columns and not problem.keeps_columns(config):
+        partial_sums = problem.rows * sum(problem.widths) // (16 * config.strips)
+        helpers += streaming_time(4 * partial_sums, gpu)
     if problem.folds:
         helpers += 1.4 * _HELPER_LAUNCH * problem.weight_count
         helpers += streaming_time(4 * problem.weight_rows * problem.k, gpu)

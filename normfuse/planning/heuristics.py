@@ -166,7 +166,7 @@ def _misfit(problem: Problem, config: GemmConfig, gpu: Hardware) -> str | None:
     tiles = problem.column_tiles(config)
     if tiles % config.cluster_n:
         return f"cluster_n must divide the number of column tiles, {tiles}"
-    needed = tiles // config.cluster_n if problem.reduces_rows or problem.sums_columns else 1
+    needed = tiles // config.cluster_n if problem.keeps_columns(config) else 1
     if needed > gpu.capacity(config.cluster_size):
         return f"a row needs {needed} clusters at once, and {gpu.capacity(config.cluster_size)} fit"
     return None

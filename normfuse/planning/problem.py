@@ -2,6 +2,7 @@
 
 from typing import Literal, NamedTuple
 
+from normfuse.kernels.sm90.gemm.spec import sums_each_tile
 from normfuse.protocol.config import GemmConfig
 
 
@@ -32,7 +33,7 @@ class Problem(NamedTuple):
     padded: bool = False
     """K is no multiple of 8, but the input was written in rows that TMA can address."""
     sums_columns: bool = False
-    """A program sums over all the rows, so each CTA stays in its columns."""
+    """A program sums over all the rows."""
     instructions: int = 0
     """Only a program has this field and the following, which `program/demands.py` explains."""
     kept_bytes: int = 0
@@ -56,6 +57,11 @@ class Problem(NamedTuple):
 
     def column_tiles(self, config: GemmConfig) -> int:
         return sum(-(-width * (1 + self.paired) // config.tile_n) for width in self.widths)
+
+    def keeps_columns(self, config: GemmConfig) -> bool:
+        """It says whether each CTA must stay in one column of tiles."""
+        blocks = self.column_tiles(config) // config.cluster_n
+        return self.reduces_rows or (self.sums_columns and not sums_each_tile(blocks, False))
 
     def exchange(self, config: GemmConfig) -> Literal["cluster", "grid"] | None:
         tiles = self.column_tiles(config)

@@ -134,9 +134,10 @@ class _Interpreter:
             self._machine.separate()  # Interleaved, the two would hold all their terms at once.
         for (_, operand), reduction in reductions.items():
             reduction.add(chunk, self._machine.whole_chunk(self._value(operand, chunk)))
-        for index in self._round.kept:
+        for index, dtype in self._round.kept.items():
             if (index, chunk) in self._held:
-                self._holding[index, chunk] = self._held[index, chunk]
+                # Were it the same register, the next round would share this one's work on it.
+                self._holding[index, chunk] = self._machine.hold(self._value(index, chunk), dtype)
             elif self._nodes[index].op != "product":
                 self._value(index, chunk)
 

@@ -8,8 +8,11 @@ from tests.support import harness
 from tests.support.functions import plainly
 
 
-def results(call, arguments, dtype=None, trains=True, frozen=("fixed",), losses=None):
-    """Returns the outputs, and then the gradients of a fixed loss."""
+def results(call, arguments, dtype=None, trains=True, frozen=("fixed",), losses=None, draws=1):
+    """Returns the outputs, and then the gradients of a fixed loss, or of several, stacked.
+
+    Eager's error in a single number may be tiny by luck, so it takes several to compare errors.
+    """
 
     def leaf(name, tensor):
         if not tensor.is_floating_point():
@@ -25,10 +28,17 @@ def results(call, arguments, dtype=None, trains=True, frozen=("fixed",), losses=
     if not used:
         return outputs
     generator = torch.Generator().manual_seed(1)
-    incoming = [torch.randn(out.shape, generator=generator).bfloat16().to(out) for out in used]
     leaves = [tensor for tensor in harness.tensors_in(given) if tensor.requires_grad]
-    with torch.autocast(used[0].device.type, enabled=False):
-        return [*outputs, *torch.autograd.grad(used, leaves, incoming, allow_unused=True)]
+
+    def gradients():
+        incoming = [torch.randn(out.shape, generator=generator).bfloat16().to(out) for out in used]
+        with torch.autocast(used[0].device.type, enabled=False):
+            return torch.autograd.grad(used, leaves, incoming, draws > 1, allow_unused=True)
+
+    if draws == 1:
+        return [*outputs, *gradients()]
+    by_leaf = zip(*(gradients() for _ in range(draws)), strict=True)
+    return [*outputs, *(None if each[0] is None else torch.stack(each) for each in by_leaf)]
 
 
 def _pairs(actual, *others):

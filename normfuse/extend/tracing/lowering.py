@@ -32,7 +32,7 @@ from normfuse.program.builder import Builder, Value
 
 aten = torch.ops.aten
 _CASTS = "_to_copy", "convert_element_type", "copy"
-_RUN_TIME_NUMBERS = "other", "min", "max"
+_RUN_TIME_NUMBERS = "other", "min", "max", "eps"
 _FILLS = {"zeros": 0, "ones": 1, "full": "fill_value", "scalar_tensor": "s", "fill": "value"}
 
 
@@ -150,11 +150,15 @@ class Lowering:
             return pointwise.cast(value, source.meta["val"].dtype, result.dtype)
         rule = pointwise.rule_for(name, result.dtype)
         assert rule is not None
-        for key, each in given.items():
+        return rule(self, *self._operands(given, target, name).values())
+
+    def _operands(self, given: dict[str, Any], target: Placement, name: str) -> dict[str, Any]:
+        values = {key: self._operand(each, target, name) for key, each in given.items()}
+        for key, each in values.items():
             if isinstance(each, (torch.SymInt, torch.SymFloat)):
-                # Rules compute with other numbers, which must be known for that, under a guard.
-                given[key] = self.value(each) if key in _RUN_TIME_NUMBERS else float(each)
-        return rule(self, *(self._operand(each, target, name) for each in given.values()))
+                # Rules compute with the other numbers, which must be known for that, under a guard.
+                values[key] = self.value(each) if key in _RUN_TIME_NUMBERS else float(each)
+        return values
 
     def _operand(self, operand: Any, target: Placement, name: str) -> Any:
         """Returns a tensor as a value in `target`'s columns, and anything else as it is."""
@@ -275,7 +279,7 @@ class Lowering:
             raise Unfusable(f"it uses {name} to make a {dtype}")
         target = self._common(main.shape, node.all_input_nodes, name)
         dims = reductions.reduced_dims(given, main.dim())
-        values = {key: self._operand(each, target, name) for key, each in given.items()}
+        values = self._operands(given, target, name)
         try:
             over = reductions.Over(target, dims, name)
         except Unfusable:

@@ -37,7 +37,7 @@ _ANNOTATIONS = {
     "column_sums": ColumnSums,
     "sample_sums": SampleSums,
 }
-_LIGHT_REGISTERS = 12
+_LIGHT_REGISTERS, _ALL_REGISTERS = 12, 240
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,8 @@ class Function(Fusion):
         return None if is_light and not self.program.find("table") else 32
 
     def held_registers(self, tile_width: int) -> int:
+        if not self.program.parts:
+            return _ALL_REGISTERS  # Without a K loop, vectors cost nothing in shared memory.
         demands = demands_of(self.program)
         kept, working = demands.kept_bytes, demands.working_registers
         return held_registers(kept, working, 1 + self.paired, tile_width)

@@ -10,7 +10,7 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32, Uint32
 
 from normfuse.kernels.common.blame import as_shape
-from normfuse.kernels.common.control import only_if, runtime_range
+from normfuse.kernels.common.control import only_if, opaque, runtime_range
 from normfuse.kernels.common.fragment import (
     QUAD,
     ROWS,
@@ -117,7 +117,8 @@ class StoredSampleSums:
         groups, workspace = values.shape[2] // 4, self._workspace
         parts = [values.reshape((2, 2, 4, groups))[None, None, None, g] for g in range(groups)]
         parts = [part.reshape((2, 2, 4)) for part in parts]
-        for sample in runtime_range(self._first, self._stop):
+        # The DSL fails on a value that has already been a loop's bound.
+        for sample in runtime_range(opaque(self._first), opaque(self._stop)):
             top = Uint32(sample) * self._length
             flags = (Int32(row - top < self._length) for row in self._rows)
             is_own = (row_values(*flags) != 0).broadcast_to((2, 2, 4))

@@ -198,11 +198,11 @@ def _in_gemm(
 ) -> NormGradients:
     rows, (rstd, mean) = saved.rows, statistics_rows(saved.stats)
     outputs = _empty_matrices(rows, request)
+    fusion = epilogues.norm_backward(norm.kind, saved.is_x_hat)
     weight_sums, bias_sums = (
-        None if dtype is None else column_sum_workspace(config, rows, rows.shape[1])
+        None if dtype is None else column_sum_workspace(fusion, config, rows, rows.shape[1])
         for dtype in (request.weight_dtype, request.bias_dtype)
     )
-    fusion = epilogues.norm_backward(norm.kind, saved.is_x_hat)
     arguments = operands_of(
         fusion,
         saved=rows,

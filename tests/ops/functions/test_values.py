@@ -46,7 +46,7 @@ def test_a_random_function_is_lowered_exactly(seed, programs):
 @ON_GPU
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_a_function_meets_the_accuracy_rule(name, device, programs):
-    check_accuracy(arguments_for(FUNCTIONS[name], device))
+    check_accuracy(arguments_for(FUNCTIONS[name], device), draws=8)
     assert programs()
 
 
@@ -57,7 +57,7 @@ def test_a_function_meets_the_accuracy_rule(name, device, programs):
 def test_a_random_function_meets_the_accuracy_rule(seed, device, programs):
     function = RandomFunction(seed, device)
     assert normfuse.explain(normfuse.gemm, **function.arguments).route == "fused", function
-    check_accuracy(function.arguments, trains=seed % 2 > 0)
+    check_accuracy(function.arguments, trains=seed % 2 > 0, draws=8)
     assert programs()
 
 

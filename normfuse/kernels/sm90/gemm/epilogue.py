@@ -14,7 +14,7 @@ from normfuse.kernels.common.fragment import DTYPES, ROWS, Fragment, row_offsets
 from normfuse.kernels.common.reduce import ClusterExchange, GridExchange
 from normfuse.kernels.sm90.gemm.operands import Strip, on_hopper
 from normfuse.kernels.sm90.gemm.scheduler import TileScheduler
-from normfuse.kernels.sm90.gemm.spec import CONSUMER_WARPS, GemmSpec, Operand
+from normfuse.kernels.sm90.gemm.spec import CONSUMER_WARPS, GemmSpec, Operand, tile_warps
 from normfuse.kernels.sm90.gemm.tile import (
     Accumulator,
     TileInput,
@@ -118,14 +118,21 @@ class Epilogue:
             memory.exchange.join(warp, column, scheduler.rank_m * config.cluster_n)
         elif memory.exchange:
             memory.exchange.join(warp, column, team)
+        if not spec.sums_each_tile:
+            self._open_sums(team, CONSUMER_WARPS, column)
+
+    def _open_sums(self, group: Int32, warps: int, column: Int32) -> None:
+        """The workspace has a row for each of the `warps` of each group."""
+        width = self._spec.tile_width
+        own = self._warp if warps == CONSUMER_WARPS else self._warp % warps
         self._sums = [
-            RunningColumnSums(
-                workspace[team * CONSUMER_WARPS + warp, None],
-                column * spec.tile_width,
-                spec.tile_width,
-            )
+            RunningColumnSums(workspace[group * warps + own, None], column * width, width)
             for workspace in self._select(0, ColumnSumsKind)
         ]
+
+    def _flush_sums(self) -> None:
+        for sums in self._sums:
+            sums.flush()
 
     def _select(self, segment: int, kind: type[Kind], by_tma: bool = False) -> list[cute.Tensor]:
         pairs = zip(self._spec.segments[segment].operands, self._arguments[segment], strict=True)
@@ -146,6 +153,7 @@ class Epilogue:
     def start(self, row: Int32, column: Int32) -> None:
         """Begin fetching what the tile at this position will need."""
         spec, config = self._spec, self._spec.config
+        self._row = row
         self._column = self._segment_column = column
         for tiles in spec.segment_tiles[:-1]:
             self._segment_column -= (column >= tiles.stop) * len(tiles)
@@ -175,16 +183,20 @@ class Epilogue:
             with only_if(self._scheduler.within(self._column, tiles)):
                 self._publish(self._staged[segment])
                 output_ring = OutputRing(self._warp * slots, slots)
+                if spec.sums_each_tile:
+                    self._open_sums(self._row, tile_warps(spec.config), self._column)
                 for index, strip in enumerate(strips):
                     rows, width = self.rows(index), spec.segments[segment].width
                     column, exchange = self._segment_column, self._memory.exchange
                     tile = WarpTile(spec, width, rows, column, strip, exchange)
                     self._run_fusion(tile, self._operands(segment, index, tile, output_ring))
+                if spec.sums_each_tile:
+                    self._flush_sums()
 
     def close(self) -> None:
         """Call it after the warp's last tile."""
-        for sums in self._sums:
-            sums.flush()
+        if not self._spec.sums_each_tile:
+            self._flush_sums()
         cute.arch.cp_async_bulk_wait_group(0, read=True)
 
     def rows(self, strip: int) -> Fragment:

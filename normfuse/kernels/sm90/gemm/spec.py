@@ -130,8 +130,12 @@ class GemmSpec:
     @property
     def keeps_columns(self) -> bool:
         """It says whether each CTA must stay in one column of tiles."""
-        sums = self.segments[0].of_kind(ColumnSumsKind)
+        sums = self.segments[0].of_kind(ColumnSumsKind) and not self.sums_each_tile
         return bool(self.exchange or sums or self.buffers.resident_weight)
+
+    @property
+    def sums_each_tile(self) -> bool:
+        return sums_each_tile(self.column_blocks, bool(self.exchange))
 
     @cached_property
     def schedule(self) -> Schedule:
@@ -252,6 +256,18 @@ class GemmSpec:
                     break
                 buffers = grown
         return buffers
+
+
+def tile_warps(config: GemmConfig) -> int:
+    return CONSUMER_WARPS // (1 + config.pingpong)
+
+
+def sums_each_tile(column_blocks: int, exchanges: bool) -> bool:
+    """Tells whether a warp stores its column sums after each tile, or only after its last.
+
+    The latter binds CTAs to their columns, which leaves up to a row's worth of SMs idle.
+    """
+    return column_blocks > 4 and not exchanges
 
 
 def _consecutive(counts: list[int]) -> list[range]:
