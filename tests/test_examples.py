@@ -41,7 +41,7 @@ def test_the_tour_runs_in_jupyter(tmp_path, monkeypatch):
     tour = nbclient.execute(nbformat.read(TOUR, as_version=4), cwd=ROOT, timeout=600)
     outputs = [output for cell in tour.cells for output in cell.get("outputs", [])]
     shown = [kind for output in outputs for kind in output.get("data", [])]
-    assert shown.count("text/html") == 4 and shown.count("image/png") == 1
+    assert shown.count("text/html") == 5 and shown.count("image/png") == 1
     assert any("UnitLength" in entry.description for entry in cache.entries())
 
 
@@ -51,7 +51,7 @@ def test_the_tour_runs_on_the_kernels(tmp_path, monkeypatch, launches):
     cells = [cell for cell in json.loads(TOUR.read_text())["cells"] if cell["cell_type"] == "code"]
     run_as_module("\n".join("".join(cell["source"]) for cell in cells), monkeypatch)
     names = {launch.name for launch in launches}
-    assert names >= {"NormForward", "LazyPreNorm", "attention_backward", "UnitLength"}
+    assert names >= {"Function", "NormForward", "LazyPreNorm", "attention_backward", "UnitLength"}
     assert len(list(tmp_path.iterdir())) == 1
 
 

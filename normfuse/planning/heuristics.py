@@ -9,7 +9,7 @@ from typing import Generic, Literal, TypeVar
 from normfuse.planning.cost import fused_time, split_time
 from normfuse.planning.hardware import Hardware
 from normfuse.planning.problem import Problem
-from normfuse.planning.program_tilings import program_tilings
+from normfuse.planning.program_tilings import least_spilling, program_tilings
 from normfuse.protocol.config import MAX_CLUSTER_SIZE, AttentionConfig, GemmConfig
 
 Config = TypeVar("Config", GemmConfig, AttentionConfig)
@@ -44,6 +44,8 @@ def choose(problem: Problem, gpu: Hardware) -> Explanation[GemmConfig]:
     if problem.scan and problem.k % 8 and not problem.fusion:
         return Explanation("split", "K is no multiple of 8, so fusing would need a copy of x")
     config = fastest(problem, gpu)
+    if config is None and problem.instructions and not any(program_tilings(problem)):
+        return Explanation(unfused, "its input tiles need more shared memory than an SM has")
     if config is None and problem.column_multiple > 1:
         return Explanation(unfused, f"no tiling has groups of {problem.column_multiple} columns")
     if config is None:
@@ -72,10 +74,11 @@ def pin(problem: Problem, gpu: Hardware, config: GemmConfig) -> Explanation[Gemm
 
 def candidates(problem: Problem, gpu: Hardware) -> list[GemmConfig]:
     """Returns the tilings worth considering. No built-in fusion spills in any of them."""
-    tilings = _row_tilings(problem) if problem.reduces_rows else _free_tilings(problem)
     if problem.instructions:
-        tilings = program_tilings(problem)
-    elif problem.fusion:  # Its needs are unknown, so it gets about half of the registers.
+        usable = [c for c in program_tilings(problem) if not _misfit(problem, c, gpu)]
+        return least_spilling(problem, usable)
+    tilings = _row_tilings(problem) if problem.reduces_rows else _free_tilings(problem)
+    if problem.fusion:  # Its needs are unknown, so it gets about half of the registers.
         tallest = 1 if problem.scan else 2
         tilings = (c for c in tilings if c.strips <= tallest and c.strips * c.tile_n <= 256)
     return [config for config in tilings if not _misfit(problem, config, gpu)]

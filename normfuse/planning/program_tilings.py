@@ -1,6 +1,6 @@
 """These are the tilings in which a program fits an SM's registers and shared memory."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from normfuse.kernels.sm90.gemm.spec import (
     CONSUMER_WARPS,
@@ -24,7 +24,7 @@ _TILES = (
 def program_tilings(problem: Problem) -> Iterator[GemmConfig]:
     for tile_m, tile_n, pingpong in _TILES:
         alone = GemmConfig(tile_m, tile_n, pingpong=pingpong)
-        if not _fits(problem, alone):
+        if not _fits_shared_memory(problem, alone):
             continue
         tiles = problem.column_tiles(alone)
         clusters = [(1, 1), (2, 1), (1, 2)]
@@ -43,7 +43,17 @@ def registers(problem: Problem, config: GemmConfig) -> int:
     return config.strips * config.tile_n // 2 + held
 
 
-def _fits(problem: Problem, config: GemmConfig) -> bool:
+def may_spill(problem: Problem, config: GemmConfig) -> bool:
+    return registers(problem, config) > _REGISTER_LIMIT
+
+
+def least_spilling(problem: Problem, configs: Sequence[GemmConfig]) -> list[GemmConfig]:
+    """Returns those that do not spill, or else the leanest, which still beat eager PyTorch."""
+    least = min((registers(problem, config) for config in configs), default=0)
+    return [c for c in configs if registers(problem, c) <= max(least, _REGISTER_LIMIT)]
+
+
+def _fits_shared_memory(problem: Problem, config: GemmConfig) -> bool:
     stages = _LEAST_STAGES * 2 * TILE_K * (config.tile_m + config.tile_n)
     slots = CONSUMER_WARPS * WARP_ROWS * 32 * (problem.input_bytes + min(problem.output_bytes, 4))
-    return registers(problem, config) <= _REGISTER_LIMIT and stages + slots <= SHARED_MEMORY_BYTES
+    return stages + slots <= SHARED_MEMORY_BYTES

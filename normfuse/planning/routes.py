@@ -9,6 +9,7 @@ from normfuse.planning.cost import cublas_time, unfused_time
 from normfuse.planning.hardware import Hardware
 from normfuse.planning.heuristics import Explanation
 from normfuse.planning.problem import AttentionProblem, Problem, Unfused
+from normfuse.planning.program_tilings import may_spill
 from normfuse.protocol.config import AttentionConfig, GemmConfig
 
 
@@ -36,6 +37,8 @@ def plan_function(
         if choice.config is None:
             is_too_wide = problem.reduces_rows and max(problem.widths) > heuristics.MAX_FUSED_WIDTH
             return Explanation("split" if is_too_wide else "torch", choice.reason)
+        if unfused.is_compiled and may_spill(problem, choice.config):
+            return Explanation("split", "no tiling has the registers that the function needs")
     fused = sum(heuristics.estimate(problem, gpu) for problem in problems)
     split = sum(cublas_time(problem, gpu) for problem in problems) + unfused_time(unfused, gpu)
     pays = heuristics.fusing_pays(problems[0], fused, split)

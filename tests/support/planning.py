@@ -3,7 +3,7 @@
 import json
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 import normfuse
 from normfuse.launch.devices import IMAGINED_H100
@@ -27,7 +27,7 @@ def planned_launches(op, arguments, training=False):
 
     arguments = tree_map_only(torch.Tensor, without_data, arguments)
     with recording(dry=True) as launches, RunningOn(IMAGINED_H100):
-        outputs = tree_leaves(op(**arguments))
+        outputs = [out for out in harness.tensors_in(op(**arguments)) if out.requires_grad]
         if training:
             torch.autograd.backward(outputs, list(map(torch.empty_like, outputs)))
     return launches

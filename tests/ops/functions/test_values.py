@@ -37,7 +37,9 @@ def test_a_function_is_lowered_exactly_whatever_the_rows(name, programs):
         assert len(programs()) > before
 
 
-@pytest.mark.parametrize("seed", range(200))
+@pytest.mark.parametrize(
+    "seed", [pytest.param(n, marks=[pytest.mark.slow] * (n >= 12)) for n in range(200)]
+)
 def test_a_random_function_is_lowered_exactly(seed, programs):
     check_exactly(RandomFunction(seed, dtype=torch.float32).arguments, trains=seed % 4 > 0)
     assert programs()
