@@ -147,7 +147,7 @@ def arguments_by_name(
 
 def leave_autocast(entered: object) -> None:
     """Undoes the call with which a Dynamo graph has entered autocast."""
-    torch.amp._exit_autocast(entered)
+    torch.amp.autocast_mode._exit_autocast(entered)  # type: ignore[no-untyped-call]
 
 
 def never_compiled(function: Function) -> Function:

@@ -36,7 +36,7 @@ def gemm(
     x: Tensor,
     weight: Tensor | Sequence[Tensor],
     *,
-    fusion: Callable[..., Any] | Fusion,
+    fusion: Callable[..., object] | Fusion,
     config: GemmConfig | None = None,
     **arguments: object,
 ) -> Any:
@@ -76,7 +76,7 @@ def gemm_by_reference(x: Tensor, weight: Weights, *, fusion: Fusion, **arguments
     return _arranged(checked, weight, _in_torch(checked, fusion))
 
 
-def _is_function(fusion: object) -> TypeGuard[Callable[..., Any]]:
+def _is_function(fusion: object) -> TypeGuard[Callable[..., object]]:
     return callable(fusion) and not isinstance(fusion, (Fusion, type))
 
 

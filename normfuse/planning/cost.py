@@ -128,7 +128,7 @@ def _epilogue_cycles(problem: Problem, config: GemmConfig) -> float:
     """Returns one warpgroup's latency, with the SM otherwise idle."""
     peers = problem.column_tiles(config)
     per_strip = {None: 200, "cluster": 400 + 45 * peers, "grid": 900 + 70 * peers}
-    per_element = 4 + 4 * (problem.output_bytes + problem.input_bytes) + 6 * problem.activated
+    per_element = 4.0 + 4 * (problem.output_bytes + problem.input_bytes) + 6 * problem.activated
     if problem.instructions:
         per_element = (per_element + problem.instructions - 6) / (1 + problem.paired)
     if any(width % 8 for width in problem.widths):

@@ -28,7 +28,7 @@ class Value:
     def node(self) -> Node:
         return self.builder.nodes[self.index]
 
-    def apply(self, op: str, *others: Operand, **details: Any) -> Value:
+    def apply(self, op: str, *others: Operand, **details: object) -> Value:
         return self.builder.add(op, self, *others, **details)
 
     def where(self, chosen: Operand, otherwise: Operand) -> Value:

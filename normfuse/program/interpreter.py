@@ -243,7 +243,7 @@ class _Interpreter:
         for head in dict.fromkeys(heads):
             if (index, head) not in self._heads:
                 lefts = range(head * node.group, (head + 1) * node.group, 8)
-                columns = [self._at_column(*node.operands, left) for left in lefts]
+                columns = [self._at_column(node.operands[0], left) for left in lefts]
                 self._heads[index, head] = self._machine.reduce_head(node.op, columns)
         totals = [self._heads[index, head] for head in heads]
         if heads[0] == heads[-1]:

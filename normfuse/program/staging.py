@@ -53,9 +53,7 @@ def rounds_of(program: Program) -> list[Round]:
         evaluated = _tile_ancestors(program, own, held)
         # Backward looks for a maximum among its terms, which must be the very same bits.
         searched = [nodes[end].operands[0] for end in own if nodes[end].op == "max"]
-        roots = {*held, *searched}.intersection(
-            filter(program.is_tile.__getitem__, range(len(nodes)))
-        )
+        roots = {index for index in (*held, *searched) if program.is_tile[index]}
         roots |= {i for i in evaluated if nodes[i].op in (*_READ_ONCE, *_TOO_DEAR_TO_REPEAT)}
         later = [end for end in ends if turn[end] > number]
         kept = _cheapest_to_keep(program, roots, later, [when <= number for when in ready])

@@ -16,7 +16,7 @@ _RENAMED: dict[str, Callable[..., Tensor]] = {
     "divide": operator.truediv,
     "power": torch.pow,
     "root": torch.sqrt,
-    "where": lambda condition, *sides: torch.where(condition != 0, *sides),
+    "where": lambda condition, chosen, otherwise: torch.where(condition != 0, chosen, otherwise),
 }
 
 

@@ -2,17 +2,20 @@
 
 import itertools
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
 
 import normfuse
+from examples import adaln, epilogues, qk_norm_rope
 from normfuse import GemmConfig
 from normfuse.planning import heuristics
 from normfuse.planning.hardware import H100
 from normfuse.planning.problem import Problem
 from tests.support import harness
 from tests.support.planning import forced_plan, planned_specs
+from tests.support.random_functions import RandomFunction
 
 # What an epilogue reads and writes for each element.
 FORWARD_BYTES = {"affine": (0, 2), "residual": (2, 4), "fp32": (8, 6)}
@@ -214,6 +217,31 @@ def attention_kernels():
     yield attention("keys", 6, 32, ["softmax"], True)
 
 
+def function(label, make_arguments, words="function", training=False):
+    return Covered(f"function {label}", words, normfuse.gemm, make_arguments, training)
+
+
+def functions():
+    """The examples, on even and on ragged rows, and a few random ones."""
+    for fusion in epilogues.KEYWORDS:
+        for sizes in ((262144, 1024, 1024), (16384, 768, 1160)):
+            arguments = partial(epilogues.make_arguments, fusion, "meta", *sizes)
+            yield function(f"{fusion.__name__} {sizes}", arguments)
+        if "backward" not in fusion.__name__:
+            yield function(f"{fusion.__name__} saving", arguments, "K=768,", True)
+            yield function(f"{fusion.__name__} backward", arguments, "K=8,", True)
+
+    def example(module, *sizes):
+        return module.for_function(module.make_arguments("meta", *sizes))
+
+    ada_norm = partial(example, adaln, 64, 1024, 1024)
+    yield function("adaLN", ada_norm)
+    yield function("adaLN backward", ada_norm, "K=8,", True)
+    yield function("RoPE", partial(example, qk_norm_rope, 8, 4096, 2048, 16, 8))
+    for seed in (0, 3, 8, 17, 19, 23):
+        yield function(f"random {seed}", lambda seed=seed: RandomFunction(seed).arguments)
+
+
 COVERING_SET = [
     *itertools.starmap(forward_epilogue, chosen_row_tilings(FORWARD_BYTES, False)),
     *itertools.starmap(backward_epilogue, chosen_row_tilings(BACKWARD_BYTES, True)),
@@ -222,4 +250,5 @@ COVERING_SET = [
     *itertools.chain.from_iterable(map(rowwise_kernels, ROW_WIDTHS)),
     unfold(),
     *attention_kernels(),
+    *functions(),
 ]

@@ -69,14 +69,14 @@ class AtenRecorder(OpInterceptor):
         self._bindings.inputs.append(fake)
         self._bind(fake, node)
 
-    def add_whole(self, function: Callable[..., Any], *args: object) -> Any:
+    def add_whole(self, function: Callable[..., object], *args: object) -> object:
         """Adds a call as one node, whatever ops it is made of."""
         result = function(*args)
         self._bind(result, add_call(self._graph, function, self._as_nodes(args)))
         return result
 
     def add_call(
-        self, function: Callable[..., Any], args: Sequence[object], kwargs: Mapping[str, object]
+        self, function: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
     ) -> object:
         name = name_of(function)
         if name == "__bool__":
@@ -90,7 +90,8 @@ class AtenRecorder(OpInterceptor):
         )
         try:
             with self:
-                result = _SAME_ON_ANY_DEVICE.get(function, function)(*args, **kwargs)
+                same_call: Callable[..., object] = _SAME_ON_ANY_DEVICE.get(function, function)
+                result = same_call(*args, **kwargs)
         except _WriteToInput:
             raise RuntimeError(
                 f"fusion writes in place to one of its inputs, at {users_line()}; it must make a"
@@ -118,7 +119,9 @@ class AtenRecorder(OpInterceptor):
             ):
                 return parts
         name = op.overloadpacket.__name__
-        written = [t for t in torch_private.written_arguments(op, args, kwargs) if t is not None]
+        written = [
+            t for t in torch_private.written_arguments(op, args, kwargs) if isinstance(t, Tensor)
+        ]
         if written:
             self._check_write(name, op, written, args)
         if _depends_on_data(op, args):
@@ -147,7 +150,9 @@ class AtenRecorder(OpInterceptor):
         self._bind(result, node)
         return result
 
-    def _check_write(self, name: str, op: OpOverload, written: list[Any], args: Any) -> None:
+    def _check_write(
+        self, name: str, op: OpOverload, written: list[Tensor], args: Sequence[object]
+    ) -> None:
         storages = set(map(torch_private.storage_identity, written))
         for place, fake in enumerate(self._bindings.inputs):
             if torch_private.storage_identity(fake) in storages:
@@ -205,7 +210,7 @@ def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool
     return input.copy_(dropped) if inplace else dropped
 
 
-_SAME_ON_ANY_DEVICE: dict[object, Callable[..., Tensor]] = {
+_SAME_ON_ANY_DEVICE: dict[object, Callable[..., object]] = {
     F.dropout: _dropout,
     torch.dropout: lambda input, p, train: _dropout(input, p, train),
 }

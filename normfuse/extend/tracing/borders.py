@@ -7,7 +7,7 @@ kernel's operands.
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,11 +31,11 @@ class Outer(NamedTuple):
     shape: tuple[Size, ...]
     dtype: torch.dtype
 
-    def then(self, op: Callable[..., Any], *args: object, shape: Sequence[Size]) -> "Outer":
+    def then(self, op: Callable[..., object], *args: object, shape: Sequence[Size]) -> "Outer":
         node = add_call(self.graph, op, (self.node, *args))
         return self._replace(node=node, shape=tuple(shape))
 
-    def reshape(self, *shape: Size, op: Callable[..., Any] = aten.reshape.default) -> "Outer":
+    def reshape(self, *shape: Size, op: Callable[..., object] = aten.reshape.default) -> "Outer":
         return self if same_shape(shape, self.shape) else self.then(op, list(shape), shape=shape)
 
     def expand(self, *shape: Size) -> "Outer":
@@ -97,7 +97,7 @@ class Borders:
     def _add_input(
         self, tensor: Outer, rows: "_RowLayout", layout: "_ColumnLayout", width: int
     ) -> Value:
-        def add(op: str, tensor: Outer, *integers: Size, **details: Any) -> Value:
+        def add(op: str, tensor: Outer, *integers: Size, **details: object) -> Value:
             operands = [self._integer(size, width) for size in integers]
             dtype = STORED_DTYPES[tensor.dtype]
             return self._builder.add_tagged(tensor.node, op, *operands, dtype=dtype, **details)

@@ -22,6 +22,7 @@ from normfuse.extend.tracing.obstacles import Unfusable
 from normfuse.extend.tracing.placement import (
     Placed,
     Placement,
+    Size,
     aligned,
     common_placement,
     gathered,
@@ -33,7 +34,13 @@ from normfuse.program.builder import Builder, Value
 aten = torch.ops.aten
 _CASTS = "_to_copy", "convert_element_type", "copy"
 _RUN_TIME_NUMBERS = "other", "min", "max", "eps"
-_FILLS = {"zeros": 0, "ones": 1, "full": "fill_value", "scalar_tensor": "s", "fill": "value"}
+_FILLS: dict[str, float | str] = {
+    "zeros": 0,
+    "ones": 1,
+    "full": "fill_value",
+    "scalar_tensor": "s",
+    "fill": "value",
+}
 
 
 class After(NamedTuple):
@@ -42,7 +49,7 @@ class After(NamedTuple):
     """It says why the kernel could not go on with it."""
 
 
-Lowered: TypeAlias = Placed | After | tuple[Any, ...] | None
+Lowered: TypeAlias = "Placed | After | list[Lowered] | None"
 
 
 class Lowering:
@@ -55,14 +62,12 @@ class Lowering:
         self._outside: dict[Node, Node] = {}
         self._drawn_in: dict[tuple[Node, str], Value] = {}
         self.needs_exact_quotients = any(map(_shows_last_bits, nodes))
-        self._lowered[products] = tuple(
-            map(self._product, *zip(*enumerate(results_of(products)), strict=True))
-        )
+        self._lowered[products] = [self._product(*each) for each in enumerate(results_of(products))]
         for node in nodes:
             if node is not products and any(each in self._lowered for each in node.all_input_nodes):
                 self._lowered[node] = self._lower(node)
 
-    def value(self, operand: Any) -> Value:
+    def value(self, operand: Value | float | torch.SymInt | torch.SymFloat) -> Value:
         if isinstance(operand, Value):
             return operand
         if isinstance(operand, torch.SymInt) and operand.node.expr.is_number:
@@ -81,6 +86,11 @@ class Lowering:
             self._outside[node] = found.node
         return self._outside[node]
 
+    def _placed(self, node: Node) -> Placed:
+        found = self._lowered[node]
+        assert isinstance(found, Placed)
+        return found
+
     def _product(self, number: int, fake: Tensor) -> Placed:
         *leading, width = fake.shape
         row_dims = tuple(dim for dim, size in enumerate(leading) if not same(size, 1))
@@ -91,10 +101,10 @@ class Lowering:
         operands = [self._lowered[each] for each in node.all_input_nodes if each in self._lowered]
         if node.target is operator.getitem:
             (whole,), (_, index) = operands, node.args
-            if not isinstance(whole, After):
-                if (item := whole[index]) is None:  # type: ignore[index]
+            if isinstance(whole, list) and isinstance(index, int):
+                if (item := whole[index]) is None:
                     raise Unfusable(f"it uses the indices of {name_of(*node.all_input_nodes)}")
-                return item  # type: ignore[no-any-return]
+                return item
         placed = [each for each in operands if isinstance(each, Placed)]
         cause = next((each.cause for each in operands if isinstance(each, After)), "")
         if not cause:
@@ -125,7 +135,7 @@ class Lowering:
         first, *others = results
         target = self._common(first.shape, node.all_input_nodes, name)
         placed = Placed(self._pointwise(node, target), target)
-        return (placed, *[None] * len(others)) if others else placed
+        return [placed, *[None] * len(others)] if others else placed
 
     def _is_pointwise(self, node: Node) -> bool:
         if not isinstance(node.target, OpOverload):
@@ -136,7 +146,7 @@ class Lowering:
             return result.dtype in STORED_DTYPES and devices == {result.device}
         return pointwise.rule_for(name, result.dtype) is not None
 
-    def _common(self, shape: Sequence[Any], operands: Sequence[Node], name: str) -> Placement:
+    def _common(self, shape: Sequence[Size], operands: Sequence[Node], name: str) -> Placement:
         found = (self._lowered.get(each) for each in operands)
         return common_placement(shape, [f.placement for f in found if isinstance(f, Placed)], name)
 
@@ -226,12 +236,12 @@ class Lowering:
 
     def _view(self, node: Node, name: str) -> Lowered:
         (_, source), *rest = arguments_of(node).items()
-        value, placement = self._lowered[source]  # type: ignore[misc]
+        value, placement = self._placed(source)
         found = views.viewed(name, node.target, placement, dict(rest), results_of(node))  # type: ignore[arg-type]
         pieces = [Placed(value, each) for each in found]
         if name in views.REORDERINGS:  # They are moved at once, so that inputs meet them in order.
-            return Placed(aligned(*pieces, placement, name), placement._replace(is_masked=False))  # type: ignore[call-arg]
-        return pieces[0] if isinstance(node.meta["val"], Tensor) else tuple(pieces)
+            return Placed(aligned(pieces[0], placement, name), placement._replace(is_masked=False))
+        return pieces[0] if isinstance(node.meta["val"], Tensor) else [*pieces]
 
     def _join(self, node: Node, name: str) -> Placed:
         given, result = arguments_of(node), node.meta["val"]
@@ -261,7 +271,7 @@ class Lowering:
 
     def _dropout(self, node: Node) -> Lowered:
         given = arguments_of(node)
-        value, placement = self._lowered[given["input"]]  # type: ignore[misc]
+        value, placement = self._placed(given["input"])
         if placement.span > 1 or given["train"] is False:
             raise Unfusable("it uses dropout on what a reduction has left")
         options = {"dtype": torch.int64, "device": self._like.device}
@@ -269,7 +279,7 @@ class Lowering:
         chance = float(given["p"])
         keep = self.builder.add_tagged(seed, "seed").apply("keep", self.value(chance))
         scale = self.value(1 / (1 - chance) if chance < 1 else 0)
-        return Placed(keep.where(value * scale, 0), placement), Placed(keep, placement)
+        return [Placed(keep.where(value * scale, 0), placement), Placed(keep, placement)]
 
     def _reduce(self, node: Node, name: str) -> Lowered:
         given, results = arguments_of(node), results_of(node)
@@ -301,10 +311,15 @@ class Lowering:
                 lowered.append(self._sum_over_rows(Placed(result.value, target), rest, fake, name))
             else:
                 lowered.append(Placed(result, target))
-        return lowered[0] if isinstance(node.meta["val"], Tensor) else tuple(lowered)
+        return lowered[0] if isinstance(node.meta["val"], Tensor) else lowered
 
     def _sum_over_rows(
-        self, placed: Placed, dims: Sequence[int], like: Tensor, name: str, count: Any = None
+        self,
+        placed: Placed,
+        dims: Sequence[int],
+        like: Tensor,
+        name: str,
+        count: Size | None = None,
     ) -> After:
         sums = self.borders.sum_over_rows(placed, dims, name)
         if count is not None:
@@ -314,6 +329,6 @@ class Lowering:
 
 
 def _shows_last_bits(node: Node) -> bool:
-    name, result = name_of(node), node.meta.get("val")
-    makes_integers = name in _CASTS and result.dtype in (torch.int8, torch.uint8)  # type: ignore[union-attr]
+    name = name_of(node)
+    makes_integers = name in _CASTS and node.meta["val"].dtype in (torch.int8, torch.uint8)
     return name in pointwise.SHOW_LAST_BITS or makes_integers

@@ -3,16 +3,21 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from torch import Tensor
 from torch.fx import Graph, Node
+from torch.fx.node import Target
 
 from normfuse.compat.torch_private import OpOverload, arguments_by_name
 
 
 def add_call(
-    graph: Graph, target: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    graph: Graph,
+    target: Target,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
 ) -> Node:
     """Its arguments may be symbolic sizes, of which `Graph.call_function` would warn."""
-    node = graph.call_function(target)
+    node = graph.create_node("call_function", target)
     node.args, node.kwargs = tuple(args), dict(kwargs or {})
     return node
 
@@ -22,7 +27,7 @@ def name_of(node: Node) -> str:
     if not isinstance(node.target, OpOverload):
         return getattr(node.target, "__name__", "")
     if node.target.namespace not in ("aten", "prims"):
-        return node.target.name()
+        return str(node.target.name())
     name: str = node.target.overloadpacket.__name__
     return name if name.startswith("__") else name.removesuffix("_")
 
@@ -32,7 +37,7 @@ def arguments_of(node: Node) -> dict[str, Any]:
     return arguments_by_name(node.target, node.args, node.kwargs)
 
 
-def results_of(node: Node) -> list[Any]:
+def results_of(node: Node) -> list[Tensor]:
     value = node.meta["val"]
     return list(value) if isinstance(value, (tuple, list)) else [value]
 

@@ -5,7 +5,7 @@ Views only change the placement. Values move between columns when two placements
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,7 +14,8 @@ from normfuse.extend.tracing.obstacles import Unfusable
 from normfuse.program.builder import Value
 from normfuse.program.ir import UNUSED
 
-Size = Any  # An int or a SymInt.
+Size = int
+"""As in torch's own annotations, it may be a `SymInt`."""
 
 WIDEST_HEAD = 256
 

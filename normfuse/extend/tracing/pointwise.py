@@ -6,12 +6,12 @@ A rule gets the op's arguments in the order of its schema, with a `Value` for ea
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 
 from normfuse.extend.tracing.obstacles import Unfusable
-from normfuse.program.builder import Value
+from normfuse.program.builder import Operand, Value
 
 _LARGEST_EXPONENT = 16
 STORED_DTYPES = {
@@ -24,24 +24,24 @@ class Context(Protocol):
     needs_exact_quotients: bool
     """A step or a test for equality would show the last bit of a quotient."""
 
-    def value(self, operand: Any) -> Value:
+    def value(self, operand: Operand) -> Value:
         """Makes a run-time value of a number, so that changing it compiles nothing."""
 
 
-def _simple(op: str, c: Context, *operands: Any) -> Value:
+def _simple(op: str, c: Context, *operands: Operand) -> Value:
     first, *others = map(c.value, operands)
     return first.apply(op, *others)
 
 
-def _swapped(op: str, c: Context, first: Any, second: Any) -> Value:
+def _swapped(op: str, c: Context, first: Operand, second: Operand) -> Value:
     return _simple(op, c, second, first)
 
 
-def _scaled(c: Context, operand: Any, alpha: Any) -> Value:
+def _scaled(c: Context, operand: Operand, alpha: float) -> Value:
     return c.value(operand) if alpha == 1 else c.value(operand) * c.value(alpha)
 
 
-def _divide(c: Context, dividend: Any, divisor: Any, rounding: str | None = None) -> Value:
+def _divide(c: Context, dividend: Operand, divisor: Operand, rounding: str | None = None) -> Value:
     if rounding:
         return _simple("divide", c, dividend, divisor).apply(rounding)
     if not isinstance(divisor, Value) and divisor != 0:
@@ -51,7 +51,7 @@ def _divide(c: Context, dividend: Any, divisor: Any, rounding: str | None = None
     return c.value(dividend) * c.value(divisor).apply("reciprocal")
 
 
-def _power(c: Context, base: Any, exponent: Any) -> Value:
+def _power(c: Context, base: Operand, exponent: Operand) -> Value:
     if isinstance(exponent, Value):
         if isinstance(base, Value) or not base > 0:
             raise Unfusable("it uses pow with a tensor as the exponent")
@@ -62,13 +62,13 @@ def _power(c: Context, base: Any, exponent: Any) -> Value:
         return _simple("power", c, base, exponent)
     if not 0 < abs(exponent) <= _LARGEST_EXPONENT:
         raise Unfusable(f"it uses pow with the exponent {exponent}")
-    result: Value = base
+    result = c.value(base)
     for bit in f"{abs(int(exponent)):b}".removeprefix("1"):
         result = result * result * base if bit == "1" else result * result
     return result if exponent > 0 else result.apply("reciprocal")
 
 
-def _clamp(c: Context, x: Value, low: Any, high: Any) -> Value:
+def _clamp(c: Context, x: Value, low: Value | float | None, high: Value | float | None) -> Value:
     x = x if low is None else x.apply("clamp_min", c.value(low))
     return x if high is None else x.apply("clamp_max", c.value(high))
 
@@ -78,19 +78,25 @@ def _hardtanh(x: Value, low: Value | float, high: Value | float) -> Value:
     return (x <= low).where(low, (x >= high).where(high, x))
 
 
-def _softplus(c: Context, x: Value, beta: Any, threshold: Any) -> Value:
+def _softplus(c: Context, x: Value, beta: float, threshold: Operand) -> Value:
     scaled, limit = _scaled(c, x, beta), c.value(threshold)
     smooth = scaled.apply("clamp_max", limit).apply("exp").apply("log1p")
     return (scaled > limit).where(x, _scaled(c, smooth, 1 / beta))
 
 
-def _elu(c: Context, x: Value, alpha: Any, scale: Any, input_scale: Any) -> Value:
+def _elu(c: Context, x: Value, alpha: float, scale: float, input_scale: float) -> Value:
     below = _scaled(c, x.apply("clamp_max", 0), input_scale).apply("expm1")
     return _scaled(c, (x > 0).where(x, _scaled(c, below, alpha)), scale)
 
 
 def _elu_backward(
-    c: Context, grad: Value, alpha: Any, scale: Any, input_scale: Any, is_result: bool, x: Value
+    c: Context,
+    grad: Value,
+    alpha: float,
+    scale: float,
+    input_scale: float,
+    is_result: bool,
+    x: Value,
 ) -> Value:
     if is_result:
         below = (x + c.value(alpha * scale)) * c.value(input_scale)

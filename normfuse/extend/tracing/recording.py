@@ -85,9 +85,9 @@ class Recording(TorchFunctionMode):
     ) -> object:
         return self.call(function, args, kwargs or {})
 
-    def call(self, function: Any, args: Sequence[object], kwargs: dict[str, object]) -> Any:
-        if function is Tensor.item and self._is_number(*args):
-            return function(*args)
+    def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, object]) -> Any:
+        if function is Tensor.item and self._is_number(args[0]):
+            return function(args[0])
         self._takes_tensor, self._unknown = False, ""
         described = self._describe(args), self._describe(kwargs) if kwargs else None
         if not self._takes_tensor:
@@ -115,7 +115,7 @@ class Recording(TorchFunctionMode):
     def node_of(self, stand_in: Tensor) -> Node:
         return self.step.bindings.node_of(stand_in)
 
-    def _is_number(self, tensor: Any) -> bool:
+    def _is_number(self, tensor: Tensor) -> bool:
         """Dynamo passes a float that has changed between calls as such a tensor."""
         return not self.is_stand_in(tensor) and tensor.is_cpu and tensor.dtype == torch.float64
 
@@ -135,7 +135,7 @@ class Recording(TorchFunctionMode):
         self._made.append(result)
         return result
 
-    def _describe(self, value: Any) -> Hashable:
+    def _describe(self, value: object) -> object:
         """Returns all that a torch call can tell about `value` but a tensor's data."""
         kind = type(value)
         if kind in _LITERALS:
@@ -145,9 +145,9 @@ class Recording(TorchFunctionMode):
             return id(value) if self.is_stand_in(value) else self._describe_input(value)
         if isinstance(value, (tuple, list)):
             return kind, *[self._describe(item) for item in value]
-        if kind is dict:
+        if type(value) is dict:
             return kind, *[(name, self._describe(item)) for name, item in value.items()]
-        if kind is slice:
+        if type(value) is slice:
             return kind, self._describe((value.start, value.stop, value.step))
         if not isinstance(value, (int, float, *_SYMBOLIC)):
             self._unknown = f"a {kind.__name__}"

@@ -12,7 +12,7 @@ from normfuse.compat.torch_private import on_real_tensors, tree_leaves
 from normfuse.extend.tracing.lowering import Lowering
 from normfuse.extend.tracing.nodes import in_order, name_of
 from normfuse.extend.tracing.obstacles import NotForKernels, Unfusable
-from normfuse.extend.tracing.placement import same
+from normfuse.extend.tracing.placement import Size, same
 from normfuse.extend.tracing.pointwise import STORED_DTYPES
 from normfuse.extend.tracing.views import REORDERINGS, VIEWS
 from normfuse.program.activations import with_tuned_activations
@@ -35,13 +35,13 @@ class Kernel(NamedTuple):
 class Region(NamedTuple):
     x: Tensor
     """It is fake."""
-    widths: list[Any]
+    widths: list[Size]
     options: list[Any]
     """These are the other arguments of the products."""
     kernels: list[Kernel]
     steps: list[Node]
     outputs: list[Node]
-    eager_work: list[Any]
+    eager_work: list[Size]
     """These are the bytes that each of the function's ops would move if it ran alone."""
 
     def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -56,7 +56,7 @@ class Region(NamedTuple):
 
 
 def fuse(
-    graph: Graph, products: Node, outputs: Sequence[Node], launch: Callable[..., Any]
+    graph: Graph, products: Node, outputs: Sequence[Node], launch: Callable[..., list[Tensor]]
 ) -> Region:
     """`products` takes `x`, the weights, and more. `launch` gets those, and then a kernel's own.
 
@@ -125,7 +125,7 @@ def _may_share(program: Program, built: Built) -> bool:
     return program is built.program and not per_weight and not reduces_rows
 
 
-def _eager_work(nodes: Sequence[Node], unfused: set[Node]) -> Iterator[Any]:
+def _eager_work(nodes: Sequence[Node], unfused: set[Node]) -> Iterator[Size]:
     for node in nodes:
         name = name_of(node)
         is_free = name in ("getitem", "expand", "detach") or name in VIEWS - REORDERINGS

@@ -19,7 +19,7 @@ VIEWS = RESHAPES | REORDERINGS | _PERMUTATIONS | _SELECTIONS
 
 def viewed(
     name: str,
-    op: Callable[..., Any],
+    op: Callable[..., Tensor | Sequence[Tensor]],
     source: Placement,
     given: dict[str, Any],
     results: Sequence[Tensor],
@@ -30,7 +30,7 @@ def viewed(
         return list(map(source.reshaped, shapes))
     if name in _PERMUTATIONS:
         return [source.permuted(_permutation(given, count))]
-    if name == "slice" and same_shape(*shapes, source.shape):
+    if name == "slice" and same_shape(results[0].shape, source.shape):
         return [source]
     dims = [dim % count for dim in given.get("dims", [given.get("dim")])]
     if not dims or set(dims) & set(source.row_dims):
@@ -57,7 +57,7 @@ def _permutation(given: dict[str, Any], count: int) -> list[int]:
     return dims
 
 
-def _static(value: Any) -> Any:
-    if isinstance(value, (list, tuple)):
+def _static(value: int | Sequence[int] | None) -> object:
+    if isinstance(value, Sequence):
         return list(map(_static, value))
     return None if value is None else int(value)

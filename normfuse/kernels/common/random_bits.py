@@ -18,7 +18,7 @@ class CounterBits:
         self._rows, self._first_chunk, self._groups = rows, first_chunk, chunk_width // 32
 
     def load(self, chunk: int) -> Fragment:
-        rows, zero, scalars = self._rows(), Uint32(0), []
+        rows, zero, scalars = self._rows(), Uint32(0), list[Int32]()
         for group in range(self._groups):
             left = (self._first_chunk + chunk) * self._groups + group
             lane = Uint32(left * QUAD + cute.arch.lane_idx() % QUAD)

@@ -114,7 +114,7 @@ class FragmentMachine:
             _, slope = with_derivative(node.name, *operands)
             return slope
         if node.op == "cast":
-            return widen(narrowed(*operands, node.dtype))
+            return widen(narrowed(operands[0], node.dtype))
         return _POINTWISE[node.op](*operands)
 
     def keep_mask(self, bits: Fragment, chance: Fragment) -> Fragment:

@@ -34,7 +34,7 @@ from normfuse.planning.heuristics import Explanation
 from normfuse.program.ir import parse
 from normfuse.protocol.config import GemmConfig
 
-Function = Callable[..., Any]
+Function = Callable[..., object]
 Products = Callable[[Tensor, list[Tensor], PackedConfig], list[Tensor]]
 
 
@@ -58,7 +58,7 @@ class FunctionCall(NamedTuple):
     keywords: Mapping[str, object]
     config: PackedConfig
 
-    def run(self, products: Products = _linears) -> Any:
+    def run(self, products: Products = _linears) -> object:
         found = products(self.x, self.weights, self.config)
         return self.function(tuple(found) if self.is_tuple else found[0], **self.keywords)
 
@@ -78,8 +78,8 @@ def check_call(
     return FunctionCall(inputs.cast(x), weights, is_tuple, function, keywords, packed_config)
 
 
-def call_function(call: FunctionCall) -> Any:
-    def run() -> Any:
+def call_function(call: FunctionCall) -> object:
+    def run() -> object:
         return call.run(_PRODUCTS) if torch.compiler.is_dynamo_compiling() else _call_eagerly(call)
 
     if torch.compiler.is_dynamo_compiling():
@@ -88,7 +88,7 @@ def call_function(call: FunctionCall) -> Any:
 
 
 @torch_private.never_compiled
-def _call_eagerly(call: FunctionCall) -> Any:
+def _call_eagerly(call: FunctionCall) -> object:
     if torch_private.is_transformed():
         traced = _Traced(Explanation("torch", "a torch.func transform is active"), call.x.device)
         return _finish(traced, call.run)
@@ -96,7 +96,7 @@ def _call_eagerly(call: FunctionCall) -> Any:
 
 
 def _fusing(graph: Function) -> Function:
-    def run(*args: object) -> Any:
+    def run(*args: object) -> object:
         if not args:  # After a graph break it is no graph, but the eager call.
             return graph()
         like = max(tensors_in(args), key=Tensor.dim)
@@ -134,7 +134,7 @@ _FUSED = object()
 
 
 def _trace_call(call: FunctionCall) -> _Traced:
-    def run(recorder: Recording) -> Any:
+    def run(recorder: Recording) -> object:
         try:
             return call.run(lambda *args: _recorded_products(recorder, args))
         except TypeError:
@@ -206,7 +206,7 @@ def _region_of(recorder: Recording, outputs: Sequence[Tensor]) -> Region:
     return region
 
 
-def _finish(traced: _Traced, run_unfused: Callable[[], Any]) -> Any:
+def _finish(traced: _Traced, run_unfused: Callable[[], object]) -> object:
     if traced.region is None or not takes_op(traced.plan, traced.device):
         routing.announce(traced.device, traced.plan, on_any_device=traced.is_refused)
         return run_unfused()

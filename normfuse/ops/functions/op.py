@@ -3,7 +3,7 @@
 So a compiled or exported graph needs nothing from the process that made it.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -54,9 +54,12 @@ def _as_run(arguments: Arguments) -> tuple[Program, list[Segment]]:
 
 
 def _segments(program: Program, arguments: Arguments) -> list[Segment]:
-    weights, lists = arguments.weights, (arguments.tensors, arguments.floats, arguments.integers)
-    places, parts = (program.tensors, program.scalars, program.integers), max(program.parts, 1)
-    kinds = list(zip(places, map(iter, lists), strict=True))
+    weights, parts = arguments.weights, max(program.parts, 1)
+    kinds: list[tuple[list[int], Iterator[object]]] = [
+        (program.tensors, iter(arguments.tensors)),
+        (program.scalars, iter(arguments.floats)),
+        (program.integers, iter(arguments.integers)),
+    ]
     return [
         Segment(
             weights[first : first + parts],

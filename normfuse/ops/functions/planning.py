@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
-from torch import Tensor
+from torch import SymInt, Tensor
 from torch.fx import Node
 
 from normfuse.extend.tracing.nodes import in_order
@@ -54,10 +53,10 @@ def _problems(region: Region, is_training: bool) -> tuple[Problem, ...]:
     return tuple(problems)
 
 
-def _size(size: Any) -> int:
+def _size(size: int | SymInt) -> int:
     """Returns the size in the call that is being compiled, without a guard."""
-    hint: int | None = size if isinstance(size, int) else size.node.hint
-    return _TYPICAL_ROWS if hint is None else hint
+    hint = size if isinstance(size, int) else size.node.hint
+    return _TYPICAL_ROWS if hint is None else int(hint)
 
 
 def _eager_work(region: Region) -> Unfused:
@@ -82,7 +81,7 @@ def describe(region: Region, input_names: Sequence[str]) -> str:
         sources = [node for node in in_order([tag]) if node.op == "placeholder"]
         return ", ".join(input_names[node.meta["input"]] for node in sources) or "random"
 
-    def one(kernel: Kernel, tags: dict[int, Any]) -> str:
+    def one(kernel: Kernel, tags: dict[int, object]) -> str:
         program = kernel.program
         labels = {
             i: label(tags[i]) for i in (*program.tensors, *program.scalars, *program.integers)
