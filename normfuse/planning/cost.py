@@ -1,6 +1,7 @@
 """This is a model of how long a GEMM takes on Hopper, fused or not. Times are in microseconds.
 
-The constants are cycle counts measured inside the kernel. None depends on a problem's shape.
+The constants are cycle counts measured inside the kernel. None depends on a problem's shape. Those
+for programs were fitted to whole kernels' times on an H100.
 """
 
 import math
@@ -39,7 +40,7 @@ def fused_time(problem: Problem, config: GemmConfig, gpu: Hardware) -> float:
         cycles = (turns - 1) * period + main_loop + epilogue
     else:
         # The warpgroups drift apart, which hides some of it, unless peers hold them together.
-        exposed = epilogue if exchange else 0.6 * epilogue
+        exposed = epilogue if exchange or problem.instructions else 0.6 * epilogue
         cycles = turns * (main_loop + exposed) + epilogue - exposed
 
     tile_bytes = sum(problem.widths) * (problem.input_bytes + problem.output_bytes)
@@ -49,12 +50,12 @@ def fused_time(problem: Problem, config: GemmConfig, gpu: Hardware) -> float:
         traffic += turns * overflow
         cycles *= 1.12
     memory = streaming_time(traffic, gpu)
-    if problem.backward:
-        fits_cluster = problem.column_tiles(config) <= MAX_CLUSTER_SIZE
-        if exchange == "grid" and fits_cluster and problem.k <= 1024:
-            cycles *= 1.13  # Input tiles crowd L2, and so short a K loop cannot hide the mailboxes.
-        if config.strips > 1 and problem.k <= 256:
-            memory *= 1.04  # The second strip's inputs are not requested until the first has room.
+    fits_cluster = problem.column_tiles(config) <= MAX_CLUSTER_SIZE
+    is_crowded = problem.instructions or (problem.backward and fits_cluster)
+    if exchange == "grid" and is_crowded and problem.k <= 1024:
+        cycles *= 1.13  # Input tiles crowd L2, and so short a K loop cannot hide the mailboxes.
+    if problem.backward and config.strips > 1 and problem.k <= 256:
+        memory *= 1.04  # The second strip's inputs are not requested until the first has room.
     helpers = ((exchange == "grid") + problem.sums_columns) * _HELPER_LAUNCH
     if problem.sums_columns and not problem.keeps_columns(config):
         partial_sums = problem.rows * sum(problem.widths) // (16 * config.strips)
@@ -67,7 +68,10 @@ def fused_time(problem: Problem, config: GemmConfig, gpu: Hardware) -> float:
         helpers += _HELPER_LAUNCH * problem.weight_count + streaming_time(nbytes, gpu)
     elif problem.k % 8:  # The operands are copied to rows that TMA can address.
         helpers += 2 * _HELPER_LAUNCH + 3 * streaming_time(_operand_bytes(problem), gpu)
-    return _GEMM_LAUNCH + _overlapped(cycles / _CYCLES_PER_MICROSECOND, memory) + helpers
+    arithmetic = cycles / _CYCLES_PER_MICROSECOND
+    if problem.instructions:  # Its tiles' traffic overlaps the K loop less well.
+        return _GEMM_LAUNCH + 1.2 * _overlapped(arithmetic, memory, sharpness=4) + helpers
+    return _GEMM_LAUNCH + _overlapped(arithmetic, memory) + helpers
 
 
 def cublas_time(problem: Problem, gpu: Hardware) -> float:
@@ -121,16 +125,17 @@ def _step_cycles(problem: Problem, config: GemmConfig, column_blocks: int) -> fl
         exposed = 0.3 * max(1024 - multiply, 0)
         cycles = max(multiply + exposed, cycles, _SCANNED_STEP_LATENCY_CYCLES * config.strips)
         cycles += (problem.scan == "layer") * 0.7 * config.tile_m
-    return cycles + 0.04 * from_l2
+    return cycles + (0.14 if problem.instructions else 0.04) * from_l2
 
 
 def _epilogue_cycles(problem: Problem, config: GemmConfig) -> float:
     """Returns one warpgroup's latency, with the SM otherwise idle."""
     peers = problem.column_tiles(config)
     per_strip = {None: 200, "cluster": 400 + 45 * peers, "grid": 900 + 70 * peers}
-    per_element = 4.0 + 4 * (problem.output_bytes + problem.input_bytes) + 6 * problem.activated
+    tile_bytes = problem.output_bytes + problem.input_bytes
+    per_element = 4.0 + 4 * tile_bytes + 6 * problem.activated
     if problem.instructions:
-        per_element = (per_element + problem.instructions - 6) / (1 + problem.paired)
+        per_element = (5.3 * tile_bytes + 0.6 * problem.instructions) / (1 + problem.paired)
     if any(width % 8 for width in problem.widths):
         per_element *= 4
     waiting = per_strip[problem.exchange(config)] * max(problem.exchanges, 1)
@@ -145,9 +150,9 @@ def streaming_time(nbytes: float, gpu: Hardware) -> float:
     return nbytes / (gpu.bytes_per_microsecond * _ACHIEVED_BANDWIDTH)
 
 
-def _overlapped(first: float, second: float) -> float:
+def _overlapped(first: float, second: float, sharpness: int = 8) -> float:
     """Two demands met at once take the longer one's time, and a little more when they are close."""
-    return float((first**8 + second**8) ** (1 / 8))
+    return float((first**sharpness + second**sharpness) ** (1 / sharpness))
 
 
 def _ceil_div(dividend: int, divisor: int) -> int:

@@ -109,7 +109,13 @@ def fastest(problem: Problem, gpu: Hardware) -> GemmConfig | None:
 
 @functools.lru_cache(maxsize=1024)
 def _fastest(problem: Problem, gpu: Hardware) -> GemmConfig | None:
-    return min(candidates(problem, gpu), key=lambda c: fused_time(problem, c, gpu), default=None)
+    # Among a program's many tilings, one would win only because these very rows fill its last wave.
+    sizes = [problem, *[problem._replace(rows=2 * problem.rows)] * bool(problem.instructions)]
+
+    def total_time(config: GemmConfig) -> float:
+        return sum(fused_time(sized, config, gpu) for sized in sizes)
+
+    return min(candidates(problem, gpu), key=total_time, default=None)
 
 
 def fusing_pays(problem: Problem, fused: float, split: float) -> bool:

@@ -13,7 +13,8 @@ from normfuse.program.demands import held_registers
 from normfuse.protocol.config import MAX_CLUSTER_SIZE, TILE_K, GemmConfig
 
 _LEAST_STAGES = 3
-_REGISTER_LIMIT = LONG_LIVED_REGISTERS + 16
+_REGISTER_LIMIT = LONG_LIVED_REGISTERS + 32
+_EXCHANGE_REGISTERS, _MASK_REGISTERS = 8, 16
 _TILES = (
     *((128, width, True) for width in range(32, 193, 32)),
     *((64, width, True) for width in range(32, 257, 32)),
@@ -40,6 +41,8 @@ def registers(problem: Problem, config: GemmConfig) -> int:
     parts = 1 + problem.paired
     width = config.tile_n // parts
     held = held_registers(problem.kept_bytes, problem.working_registers, parts, width)
+    if problem.reduces_rows:
+        held += _EXCHANGE_REGISTERS + _MASK_REGISTERS * bool(problem.widths[0] % width)
     return config.strips * config.tile_n // 2 + held
 
 

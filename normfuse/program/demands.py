@@ -86,7 +86,7 @@ def _working_registers(program: Program, turn: Round) -> int:
         loaded * _CHUNK_REGISTERS // 4
         + len(crossing) * (chunks - 1) * _CHUNK_REGISTERS
         + (random + is_library + max(_most_alive(program, turn) - 3, 0)) * _CHUNK_REGISTERS
-        + 4 * len(_reductions(turn))
+        + 4 * max(len(_reductions(turn)) - 2, 0)
     )
 
 

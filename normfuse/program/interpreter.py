@@ -37,8 +37,11 @@ class Machine(Protocol):
     def table_rows(self, name: str, *integers: Any) -> Any:
         """Returns the indices that `ir.TABLE_ROWS` gives."""
 
+    def pack(self, values: Fragment, dtype: str) -> Fragment:
+        """Computes the values here, and rounds them into registers of that dtype."""
+
     def hold(self, values: Fragment, dtype: str) -> Fragment:
-        """Computes the values here, and puts them in registers of that dtype."""
+        """Does the same for values that the dtype holds exactly."""
 
     def separate(self) -> None:
         """Keeps the work before this point apart from that after it."""
@@ -121,11 +124,12 @@ class _Interpreter:
     def _pass_over(self, chunk: int, reductions: Mapping[tuple[str, int], Reduction]) -> None:
         for index in self._round.loads:
             self._value(index, chunk)
+        packed = self._packed_outputs(chunk)
         for index in self._round.outputs:
             node, output = self._nodes[index], self._operands[index]
             values = self._value(node.operands[0], chunk)
             if node.op == "store":
-                output.store(chunk, values)
+                output.store(chunk, packed.get(index, values))
             elif node.op == "column_sums":
                 output.add(chunk, values, mask=not self._vanishes[node.operands[0]])
             else:
@@ -140,6 +144,15 @@ class _Interpreter:
                 self._holding[index, chunk] = self._machine.hold(self._value(index, chunk), dtype)
             elif self._nodes[index].op != "product":
                 self._value(index, chunk)
+
+    def _packed_outputs(self, chunk: int) -> dict[int, Fragment]:
+        """Computed together, several 16-bit outputs take less room than what they share would."""
+        nodes, machine = self._nodes, self._machine
+        narrow = [i for i in self._round.outputs if nodes[i].dtype in ("bfloat16", "float16")]
+        if len(narrow) < 2 or self._round.kept:
+            return {}
+        values = {i: machine.whole_chunk(self._value(nodes[i].operands[0], chunk)) for i in narrow}
+        return {index: machine.pack(each, nodes[index].dtype) for index, each in values.items()}
 
     def _exchange(
         self, exchange: Exchange, reductions: Mapping[tuple[str, int], Reduction]

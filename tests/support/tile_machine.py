@@ -163,8 +163,11 @@ class Machine:
     def table_rows(self, name, length=1, height=2**31):
         return 0 if name == "one" else torch.arange(self._tile.rows) // length % height
 
+    def pack(self, values, dtype):
+        return values.to(getattr(torch, dtype))
+
     def hold(self, values, dtype):
-        held = values.to(getattr(torch, dtype))
+        held = self.pack(values, dtype)
         torch.testing.assert_close(held.float(), values, rtol=0, atol=0, equal_nan=True)
         return held
 

@@ -37,7 +37,7 @@ _ANNOTATIONS = {
     "column_sums": ColumnSums,
     "sample_sums": SampleSums,
 }
-_LIGHT_REGISTERS, _ALL_REGISTERS = 12, 240
+_LIGHT_REGISTERS, _ALL_REGISTERS = 8, 240
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,8 @@ class Function(Fusion):
 
     @property
     def chunk_width(self) -> int | None:
-        is_light = demands_of(self.program).working_registers <= _LIGHT_REGISTERS
+        demands = demands_of(self.program)
+        is_light = demands.working_registers <= _LIGHT_REGISTERS * (1 if demands.exchanges else 2)
         return None if is_light and not self.program.find("table") else 32
 
     def held_registers(self, tile_width: int) -> int:

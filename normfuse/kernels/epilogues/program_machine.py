@@ -128,8 +128,10 @@ class FragmentMachine:
             rows = row_values(*(Int32(divide(Uint32(rows[r]), Uint32(by))) for r in range(2)))
         return rows
 
-    def hold(self, values: Fragment, dtype: str) -> Fragment:
+    def pack(self, values: Fragment, dtype: str) -> Fragment:
         return pinned(narrowed(values, dtype))
+
+    hold = pack
 
     def separate(self) -> None:
         end_basic_block()

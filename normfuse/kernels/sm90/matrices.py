@@ -77,8 +77,9 @@ class InputRing:
         loaded: Barriers,
         first_slot: Int32,
         slot_count: int,
+        dtype: type[cutlass.Numeric],
     ) -> None:
-        self._copy, self._loaded = TileCopy(descriptor, slots), loaded
+        self._copy, self._loaded, self._dtype = TileCopy(descriptor, slots), loaded, dtype
         self._slots, self._first_slot, self._slot_count = slots, first_slot, slot_count
         self._phases = Variable(Int32(0))
 
@@ -109,10 +110,15 @@ class InputRing:
         assert position is self._positions[index]
         self._taken += 1
         bit = index % self._slot_count
-        self._loaded.wait(self._first_slot + bit, (self._phases.value >> bit) & 1)
-        self._phases.value ^= 1 << bit
+        if len(self._positions) % (2 * self._slot_count):
+            self._loaded.wait(self._first_slot + bit, (self._phases.value >> bit) & 1)
+            self._phases.value ^= 1 << bit
+        else:  # Every tile starts in the same phase, which saves a register.
+            self._loaded.wait(self._first_slot + bit, index // self._slot_count % 2)
 
         values = read_slot(self._slots, self._first_slot + bit)
+        if self._dtype is cutlass.Uint8:  # A pointer forgets that its integers are unsigned.
+            values = values.to(Int32) & 0xFF
         if self._taken % self._batch == 0:
             self._refill()
         return widen(values)

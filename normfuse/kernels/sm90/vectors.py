@@ -7,7 +7,7 @@ the CTA never changes columns and there is room. It keeps its own dtype until it
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32, Uint32
+from cutlass import Float32, Int32
 
 from normfuse.kernels.common.blame import as_shape
 from normfuse.kernels.common.control import only_if, opaque, runtime_range
@@ -104,14 +104,12 @@ class StoredSampleSums:
     def __init__(self, workspace: cute.Tensor, rows: Fragment, left: Int32, height: Int32) -> None:
         """`workspace` is `(samples, warps, N)`, where a sample counts its warps from its first."""
         self._workspace, self._left = workspace, left
-        self._rows = Uint32(rows[0]), Uint32(rows[1])
-        self._length = Uint32(height) // Uint32(workspace.shape[0])
-        self._warp = Uint32(rows[0]) // ROWS
-        bottom = cutlass.min(self._warp * ROWS + (ROWS - 1), Uint32(height - 1))
-        self._first = Int32(self._warp * ROWS // self._length)
-        self._stop = Int32(bottom // self._length) + 1
+        self._rows, self._length = (rows[0], rows[1]), height // workspace.shape[0]
+        self._warp = rows[0] // ROWS
+        top = self._warp * ROWS
+        self._first, last = top // self._length, cutlass.min(top + ROWS, height) - 1
         # A warp past the last row has nothing to add.
-        self._stop = Int32(cutlass.select_(Int32(self._warp * ROWS) < height, self._stop, Int32(0)))
+        self._stop = Int32(cutlass.select_(top < height, last // self._length + 1, Int32(0)))
 
     def add(self, chunk: int, values: Fragment) -> None:
         groups, workspace = values.shape[2] // 4, self._workspace
@@ -119,10 +117,10 @@ class StoredSampleSums:
         parts = [part.reshape((2, 2, 4)) for part in parts]
         # The DSL fails on a value that has already been a loop's bound.
         for sample in runtime_range(opaque(self._first), opaque(self._stop)):
-            top = Uint32(sample) * self._length
-            flags = (Int32(row - top < self._length) for row in self._rows)
+            top = sample * self._length
+            flags = (Int32((row >= top) & (row < top + self._length)) for row in self._rows)
             is_own = (row_values(*flags) != 0).broadcast_to((2, 2, 4))
-            slot = workspace[sample, Int32(self._warp - top // ROWS), None]
+            slot = workspace[sample, self._warp - top // ROWS, None]
             for group, part in enumerate(parts):
                 total = column_sums(cute.where(is_own, part, Float32(0)))
                 column = self._left + 32 * (chunk * groups + group) + summed_column()

@@ -102,14 +102,16 @@ class Epilogue:
             arguments,
         )
         self._warp, self._group = warp, warp // 4
-        config, buffers = spec.config, spec.buffers
+        config, count = spec.config, spec.buffers.input_slots
 
         self._vectors = [self._open_vectors(segment) for segment in range(len(spec.segments))]
         self._staged = [[v for v in vs if isinstance(v, StagedVector)] for vs in self._vectors]
         descriptors = self._select(0, InputTileKind, by_tma=True)
         self._rings = [
-            InputRing(*parts, warp * buffers.input_slots, buffers.input_slots)
-            for parts in zip(descriptors, memory.inputs, memory.loaded, strict=True)
+            InputRing(tma, slots, loaded, warp * count, count, DTYPES[operand.dtype])
+            for tma, slots, loaded, operand in zip(
+                descriptors, memory.inputs, memory.loaded, spec.staged_inputs, strict=True
+            )
         ]
         # A team is the CTAs that share rows. Exchanges and column sums keep it fixed.
         team = scheduler.cluster // spec.column_blocks * config.cluster_m + scheduler.rank_m

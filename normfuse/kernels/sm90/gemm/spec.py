@@ -32,6 +32,8 @@ _PADDING_BYTES = 256
 _MAX_STAGES = 12
 LONG_LIVED_REGISTERS = 176  # Of a consumer's 240. An epilogue needs the rest as it goes.
 _REGISTERS_PER_INPUT = 16
+_WIDE_CHUNK_REGISTERS = 216
+_BURST_BYTES = 256  # For each row.
 _L2_WEIGHT_BYTES = 12 << 20
 
 
@@ -169,9 +171,13 @@ class GemmSpec:
         return kinds.index(DepthVectorKind) if DepthVectorKind in kinds else None
 
     @property
+    def _accumulators(self) -> int:
+        return self.config.strips * self.config.tile_n // 2
+
+    @property
     def _spare_registers(self) -> int:
         """Estimates a consumer's spare long-lived registers. The spill tests hold it to that."""
-        segment, accumulators = self.segments[0], self.config.strips * self.config.tile_n // 2
+        segment, accumulators = self.segments[0], self._accumulators
         if (held := self.fusion.held_registers(self.tile_width)) is not None:
             return LONG_LIVED_REGISTERS - accumulators - held
         inputs = _REGISTERS_PER_INPUT * len(
@@ -224,10 +230,10 @@ class GemmSpec:
         # Wide chunks need fewer fences and TMA copies, but more registers and shared memory.
         item_bytes = [self.output_item_bytes, *(ITEM_BYTES[o.dtype] for o in self.staged_inputs)]
         light = max(item_bytes) < 4 and len(self.staged_inputs) < 3
-        roomy = (
-            light and self._spare_registers >= 0 and not self.segments[0].of_kind(ColumnSumsKind)
-        )
-        widths = (32, 64) if roomy and self.tile_width % 64 == 0 else (32,)
+        roomy = self._spare_registers >= 0 and not self.segments[0].of_kind(ColumnSumsKind)
+        if self._streams_inputs and (held := self.fusion.held_registers(self.tile_width)):
+            roomy = self._accumulators + 2 * held <= _WIDE_CHUNK_REGISTERS
+        widths = (32, 64) if light and roomy and self.tile_width % 64 == 0 else (32,)
         if self.fusion.chunk_width:
             widths = (self.fusion.chunk_width,)
         may_keep_weight = self.config.cluster_m == 1 and self.column_blocks == 1
@@ -237,16 +243,26 @@ class GemmSpec:
         options = [self._grown(buffers) for buffers in least if self._fits(buffers)]
         if not options:
             raise ValueError(f"config: {self.config} needs more shared memory than an SM has")
-        return max(options, key=lambda b: (b.resident_weight, min(b.stages, 6), b.chunk_width))
+        enough = 4 if self._streams_inputs else 6
+        return max(options, key=lambda b: (b.resident_weight, min(b.stages, enough), b.chunk_width))
+
+    @property
+    def _streams_inputs(self) -> bool:
+        """It says whether input tiles pass through once, beside a K loop that can hide them."""
+        return bool(self.staged_inputs) and not self.fusion.exchanged_values and self.k_steps >= 8
 
     def _grown(self, buffers: Buffers) -> Buffers:
         """Spend the shared memory that is left, in order of measured benefit."""
+        input_slots = self.tile_width // buffers.chunk_width
+        if self._streams_inputs:  # A longer burst of requests holds up the K loop's own.
+            slot_bytes = buffers.chunk_width * sum(ITEM_BYTES[o.dtype] for o in self.staged_inputs)
+            input_slots = max(_BURST_BYTES // slot_bytes, 1)
         for field, goal in (
             ("stages", 3 if self.config.pingpong else 4),
             ("output_slots", 2),
-            ("input_slots", 2),
+            ("input_slots", min(input_slots, 2) if self._streams_inputs else 2),
             ("stages", 4),
-            ("input_slots", self.tile_width // buffers.chunk_width),
+            ("input_slots", input_slots),
             ("stages", _MAX_STAGES),
             ("output_slots", 4),
         ):
