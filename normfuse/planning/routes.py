@@ -43,7 +43,7 @@ def plan_function(
     split = sum(cublas_time(problem, gpu) for problem in problems) + unfused_time(unfused, gpu)
     pays = heuristics.fusing_pays(problems[0], fused, split)
     if unfused.is_compiled:  # A close call goes to Inductor, which may also fuse its neighbours.
-        pays = fused <= 0.95 * split
+        pays = fused <= 0.92 * split
 
     def options(problem: Problem) -> list[GemmConfig | None]:
         return list(dict.fromkeys([None] * (not pays) + heuristics.shortlist(problem, gpu)))
