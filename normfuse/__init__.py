@@ -7,6 +7,8 @@ from normfuse import nn
 from normfuse.compat.first_release import add_old_module_name
 from normfuse.compiler.backend import backend
 from normfuse.compiler.fuse import NormReport
+from normfuse.compiler.inductor_pass import InductorPass
+from normfuse.compiler.regions.absorb import RegionReport
 from normfuse.compiler.report import Report, report
 from normfuse.ops.attention import flash_norm_attention, gdpa
 from normfuse.ops.dispatch.explaining import explain
@@ -32,8 +34,10 @@ __all__ = [
     "CompiledKernel",
     "Explanation",
     "GemmConfig",
+    "InductorPass",
     "Measurement",
     "NormReport",
+    "RegionReport",
     "Report",
     "Tuning",
     "backend",

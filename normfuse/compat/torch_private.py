@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from traceback import FrameSummary
 from typing import Any, TypeVar
 
@@ -13,7 +13,7 @@ from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch.autograd import forward_ad
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 from torch.nn.modules import module as torch_modules
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import (
@@ -81,6 +81,12 @@ def _own_fake_mode() -> FakeTensorMode:
     return FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
 
 
+def without_new_guards(fake: Tensor) -> AbstractContextManager[object]:
+    """Working out a view's strides may test the sizes, which its result does not depend on."""
+    shapes = getattr(fake, "fake_mode", _own_fake_mode()).shape_env
+    return shapes.suppress_guards() if shapes else nullcontext()
+
+
 def without_torch_functions() -> AbstractContextManager[object]:
     return torch._C.DisableTorchFunction()  # type: ignore[return-value]
 
@@ -136,6 +142,10 @@ def written_arguments(
             yield from tree_leaves(args[position] if is_positional else kwargs.get(argument.name))
 
 
+def is_mutating(op: OpOverload) -> bool:
+    return bool(op._schema.is_mutable)
+
+
 def arguments_by_name(
     op: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]
 ) -> dict[str, Any]:
@@ -186,6 +196,65 @@ def inductor_backend(
 ) -> Callable[..., Callable[..., object]]:
     named = {} if name is None else {"name": name}  # Only newer versions of torch have it.
     return torch._TorchCompileInductorWrapper(mode, options, None, **named)
+
+
+def register_inductor_pass(kind: type) -> None:
+    """Inductor caches only graphs whose passes are of its own class, which is slow to import."""
+    from torch._inductor.custom_graph_pass import CustomGraphPass
+
+    CustomGraphPass.register(kind)
+
+
+def inductor_setting(name: str) -> Any:
+    from torch._inductor import config
+
+    return getattr(config, name)
+
+
+def takes_list_of_passes() -> bool:
+    from torch._inductor import custom_graph_pass
+
+    return hasattr(custom_graph_pass, "get_custom_graph_passes")
+
+
+def has_promised_range(value: object) -> bool:
+    """Tells whether `mark_dynamic` gave a size bounds, which no guard may then narrow."""
+    ranges = getattr(value, "_dynamo_dynamic_range", ())
+    return any(each.min is not None or each.max is not None for each in ranges)
+
+
+def before_lowering(
+    visit: Callable[[GraphModule, bool], None],
+) -> Callable[..., Callable[..., object]]:
+    """Returns a backend that does what Inductor does up to its passes after autograd.
+
+    `visit` then gets each graph, and whether it is the backward one. It is run as that leaves it.
+    """
+    from functorch.compile import make_boxed_func
+    from torch._functorch import config
+    from torch._inductor.compile_fx import compile_fx
+    from torch._inductor.fx_passes.post_grad import view_to_reshape
+
+    def interpret(module: GraphModule, _: object, **options: object) -> object:
+        view_to_reshape(module)
+        visit(module, bool(options.get("is_backward")))
+        module.recompile()
+        return make_boxed_func(module.forward)
+
+    def backend(module: GraphModule, inputs: Sequence[Any]) -> Any:
+        with config.patch(force_non_lazy_backward_lowering=True, enable_autograd_cache=False):
+            # Folding would also cut off every output that is on `meta`.
+            patches = {"joint_graph_constant_folding": False}
+            return compile_fx(module, inputs, interpret, patches)  # type: ignore[arg-type]
+
+    return backend
+
+
+def opaque_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """It is one op, forward and backward, on fake tensors of any device."""
+    out: Tensor
+    out, _ = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(query, key, value)
+    return out
 
 
 def graph_breaks() -> list[tuple[str, list[FrameSummary]]]:

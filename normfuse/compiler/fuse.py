@@ -1,21 +1,22 @@
 """Takes a graph's norms in order, and rewrites each in the way that promises most."""
 
-import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import GraphModule
 
 from normfuse.compat.torch_private import is_erased
 from normfuse.compiler.graph import nodes
 from normfuse.compiler.graph.effects import Effects, Mode
+from normfuse.compiler.graph.labels import label
 from normfuse.compiler.graph.sizes import Sizes
 from normfuse.compiler.patterns.candidates import candidates_for
 from normfuse.compiler.patterns.gain import Verdict, judge
 from normfuse.compiler.patterns.linears import NoMatch
 from normfuse.compiler.patterns.norms import FoundNorm, norm_at
 from normfuse.compiler.patterns.rewrite import Rewrite
+from normfuse.compiler.policy import Policy
 
 
 class NormReport(NamedTuple):
@@ -31,19 +32,13 @@ class NormReport(NamedTuple):
     """It says why it matched no op, or no more inclusive one, or was not rewritten."""
 
 
-class Policy(NamedTuple):
-    rewrite_all: bool
-    only_report: bool = False
-    """Leave the graph as it is, and answer for an H100 where the tensors are not on a GPU."""
-
-
 class _Judged(NamedTuple):
     rewrite: Rewrite
     verdict: Verdict
 
 
 def fuse_norms(module: GraphModule, policy: Policy, mode: Mode | None = None) -> list[NormReport]:
-    graph = _copy(module) if policy.only_report else module.graph
+    graph = module.graph
     sizes = Sizes(graph)
     sizes.detach_from_tensors()
     effects = Effects(graph, mode or Mode(torch.is_grad_enabled()))
@@ -57,16 +52,9 @@ def fuse_norms(module: GraphModule, policy: Policy, mode: Mode | None = None) ->
             reports += fuse_norms(body, policy, effects.modes[node])
         elif norm := norm_at(node):
             reports += _fuse(norm, effects, sizes, policy)
-    if not policy.only_report:
-        graph.lint()
-        module.recompile()
+    graph.lint()
+    module.recompile()
     return reports
-
-
-def _copy(module: GraphModule) -> Graph:
-    copy = Graph(module)
-    copy.output(copy.graph_copy(module.graph, {}))
-    return copy
 
 
 def _fuse(norm: FoundNorm, effects: Effects, sizes: Sizes, policy: Policy) -> Iterator[NormReport]:
@@ -83,7 +71,7 @@ def _fuse(norm: FoundNorm, effects: Effects, sizes: Sizes, policy: Policy) -> It
         if policy.rewrite_all:
             break
     if not judged:
-        yield NormReport(_label(norm.start), norm.kind, None, None, False, "; ".join(reasons))
+        yield NormReport(label(norm.start), norm.kind, None, None, False, "; ".join(reasons))
         return
 
     gaining = [each for each in judged if not each.verdict.objection]
@@ -95,16 +83,7 @@ def _fuse(norm: FoundNorm, effects: Effects, sizes: Sizes, policy: Policy) -> It
         reasons.insert(0, verdict.objection)
     for each in rewrite.candidate.norms:
         yield NormReport(
-            _label(each.start), each.kind, op, verdict.route, rewritten, "; ".join(reasons)
+            label(each.start), each.kind, op, verdict.route, rewritten, "; ".join(reasons)
         )
     if rewritten:
         rewrite.apply()
-
-
-def _label(node: Node) -> str:
-    """Returns the path of the module that the node ran in, or else the node's own name."""
-    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-    if not paths:
-        return node.name
-    path = re.sub(r"^\w+\['\w+'\]|\._modules|\[slice\(.*?\)\]", "", paths[-1])
-    return re.sub(r"\['?(\w+)'?\]", r".\1", path).lstrip(".") or node.name

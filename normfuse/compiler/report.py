@@ -3,18 +3,22 @@
 import itertools
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from traceback import FrameSummary
 from types import FrameType
+from typing import Any
 
 import torch
 from torch import nn
 from torch.fx import GraphModule
+from torch.overrides import TorchFunctionMode
 
 from normfuse.compat.torch_private import graph_breaks, own_parameters, uncompiled
-from normfuse.compiler.fuse import NormReport, Policy, fuse_norms
+from normfuse.compiler.fuse import NormReport
+from normfuse.compiler.regions.absorb import RegionReport
+from normfuse.compiler.rehearsal import rehearse
 from normfuse.compiler.text_table import aligned
 
 
@@ -27,6 +31,7 @@ class Report:
     uncaptured: tuple[str, ...]
     """These are the modules that ran outside every graph, where the backend cannot see their norms.
     """
+    regions: tuple[RegionReport, ...] = ()
 
     def __str__(self) -> str:
         rows = [("Norm", "Kind", "Op", "Route", "Rewritten", "Reason")]
@@ -39,16 +44,29 @@ class Report:
             sum(map(bool, [getattr(n, field) for n in self.norms])) for field in ("op", "rewritten")
         )
         lines.append(f"{len(self.norms)} norms, {matched} matched, {rewritten} rewritten")
+        lines += self._region_lines()
         lines += (f"Graph break: {reason}" for reason in self.graph_breaks)
         lines += (f"Not captured: {name}" for name in self.uncaptured)
         return "\n".join(lines)
+
+    def _region_lines(self) -> Iterator[str]:
+        if not self.regions:
+            return
+        rows = [("Region after", "Graph", "M, K, N", "Operations", "Saves", "Reason")]
+        for region in self.regions:
+            saves = f"{region.saving:.0f} µs" if region.fused else "-"
+            shape, operations = (", ".join(map(str, s)) for s in (region.shape, region.operations))
+            reason = "; left out ".join((region.reason, *region.left_out))
+            rows.append((region.name, region.graph, shape, operations, saves, reason))
+        fused = sum(region.fused for region in self.regions)
+        yield from ("", aligned(rows), f"{len(self.regions)} regions, {fused} fused")
 
     def __repr__(self) -> str:
         return f"<Report of {len(self.norms)} norms>"  # A notebook has just printed the table.
 
 
 def report(model: Callable[..., object], /, *inputs: object, **keyword_inputs: object) -> Report:
-    """Print and return what `backend="normfuse"` would do with each of the model's norms.
+    """Print and return what `backend="normfuse"` would do with the model's norms and GEMMs.
 
     Runs the model once, unchanged, and then restores its buffers and the random state. For tensors
     that are not on a GPU it answers for an H100 in bf16. Like `torch._dynamo.explain`, it clears
@@ -60,21 +78,38 @@ def report(model: Callable[..., object], /, *inputs: object, **keyword_inputs: o
     owner = getattr(model, "__self__", model)
     root = owner if isinstance(owner, nn.Module) else nn.Module()
     norms: list[NormReport] = []
+    regions: list[RegionReport] = []
 
-    def collect(graph: GraphModule, _: object) -> Callable[..., object]:
-        norms.extend(fuse_norms(graph, Policy(rewrite_all=False, only_report=True)))
+    def collect(graph: GraphModule, examples: Sequence[object]) -> Callable[..., object]:
+        found = rehearse(graph, examples)
+        norms.extend(found.norms)
+        regions.extend(found.regions)
         return graph.forward
 
+    is_on_meta = any(parameter.is_meta for parameter in root.parameters())
+    literals = _EmptyLiterals() if is_on_meta else nullcontext()
     torch.compiler.reset()
     try:
-        with _state_restored(root), _modules_run_eagerly(root) as eager:
+        with _state_restored(root), _modules_run_eagerly(root) as eager, literals:
             torch.compile(model, backend=collect)(*inputs, **keyword_inputs)
         breaks = dict.fromkeys(itertools.starmap(_describe_break, graph_breaks()))
     finally:
         torch.compiler.reset()
-    result = Report(tuple(norms), tuple(breaks), tuple(_outermost(root, "", eager)))
+    uncaptured = tuple(_outermost(root, "", eager))
+    result = Report(tuple(norms), tuple(breaks), uncaptured, tuple(regions))
     print(result)
     return result
+
+
+class _EmptyLiterals(TorchFunctionMode):
+    """Dynamo cannot trace `torch.tensor([], device="meta")`, with which key-value caches start."""
+
+    def __torch_function__(
+        self, call: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> object:
+        if call is torch.tensor and args and isinstance(args[0], list) and not args[0]:
+            return torch.empty(0, **(kwargs or {}))
+        return call(*args, **(kwargs or {}))
 
 
 def _describe_break(explanation: str, stack: Sequence[FrameSummary]) -> str:

@@ -87,6 +87,11 @@ def activation_of(name: str) -> ActivationChoice:
     return KeyedActivation(full_key(name), activation)
 
 
+def has_keys(description: str) -> bool:
+    """Tells whether a kernel's `description` names any of the user's code."""
+    return any(key in _entries for key in _KEY.findall(description))
+
+
 def may_be_saved(description: str) -> bool:
     """Tells whether each key in a kernel's `description` would mean the same in another process."""
     entries = (_entries[key] for key in _KEY.findall(description) if key in _entries)

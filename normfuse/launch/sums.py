@@ -17,13 +17,13 @@ from normfuse.protocol.kinds import ColumnSumsKind, SampleSumsKind
 def launch_with_sums(
     fusion: Fusion,
     config: GemmConfig,
-    x: Tensor,
+    xs: Sequence[Tensor],
     weights: Sequence[Tensor],
     arguments: Sequence[Sequence[object]],
     key: str = "",
 ) -> None:
     """Does what `launch_gemm` does, given the finished sums' tensors in place of workspaces."""
-    first, *others = map(list, arguments)
+    (first, *others), (x, *_) = map(list, arguments), xs
     pending = []
     for index, (_, kind, _) in enumerate(arguments_of(type(fusion))):
         if not isinstance(output := first[index], Tensor):
@@ -36,7 +36,7 @@ def launch_with_sums(
             continue
         first[index] = workspace
         pending.append((workspace, output))
-    launch_gemm(fusion, config, [x], weights, [first, *others], key)
+    launch_gemm(fusion, config, xs, weights, [first, *others], key)
     for workspace, output in pending:
         torch.sum(workspace, -2, out=output)
 

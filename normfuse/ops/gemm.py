@@ -138,7 +138,7 @@ def _in_kernel(
 
     values = [list(map(for_kernel, segment.operands)) for segment in arguments.segments()]
     key = registry.full_key(arguments.fusion)
-    launch_with_sums(fusion, config, as_rows(arguments.x), arguments.weights, values, key)
+    launch_with_sums(fusion, config, [as_rows(arguments.x)], arguments.weights, values, key)
 
 
 def _in_torch(arguments: GemmArguments, fusion: Fusion) -> list[Tensor]:

@@ -39,8 +39,7 @@ def plan_function(
             return Explanation("split" if is_too_wide else "torch", choice.reason)
         if unfused.is_compiled and may_spill(problem, choice.config):
             return Explanation("split", "no tiling has the registers that the function needs")
-    fused = sum(heuristics.estimate(problem, gpu) for problem in problems)
-    split = sum(cublas_time(problem, gpu) for problem in problems) + unfused_time(unfused, gpu)
+    fused, split = function_times(gpu, problems, unfused)
     pays = heuristics.fusing_pays(problems[0], fused, split)
     if unfused.is_compiled:  # A close call goes to Inductor, which may also fuse its neighbours.
         pays = fused <= 0.92 * split
@@ -60,6 +59,15 @@ def plan_function(
     if not pays:
         return Explanation("split", reason)
     return Explanation("fused", reason, plan_gemm(gpu, dtype, problems[0], None).config)
+
+
+def function_times(
+    gpu: Hardware, problems: tuple[Problem, ...], unfused: Unfused
+) -> tuple[float, float]:
+    """Returns the estimates for the fused route and the split one."""
+    fused = sum(heuristics.estimate(problem, gpu) for problem in problems)
+    split = sum(cublas_time(problem, gpu) for problem in problems) + unfused_time(unfused, gpu)
+    return fused, split
 
 
 def gemm_question(gpu: Hardware, dtype: str, problem: Problem) -> tuned.Question:

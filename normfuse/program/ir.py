@@ -97,6 +97,9 @@ class Program:
     def __repr__(self) -> str:
         return self.text
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return parse, (self.text,)
+
     def find(self, *ops: str) -> list[int]:
         return [index for index, node in enumerate(self.nodes) if node.op in ops]
 

@@ -73,6 +73,14 @@ def path_of(key: str) -> Path:
     return directory() / f"normfuse-{key}.kernel"
 
 
+def is_missing_and_storable(key: str) -> bool:
+    try:
+        directory().mkdir(parents=True, exist_ok=True)
+    except OSError:
+        return False
+    return os.access(directory(), os.W_OK) and not path_of(key).exists()
+
+
 def fetch(key: str, description: str, build: Callable[[], bytes]) -> bytes:
     """Returns the code of the entry `key`, which is built if it is missing or damaged."""
     with suppress(NoFolder):

@@ -38,6 +38,12 @@ class Kernel:
         else:
             _ = self.code
 
+    def may_be_built_elsewhere(self) -> bool:
+        """Tells whether it is yet to be compiled, and has none of the user's code in it."""
+        if self._code is not None or registry.has_keys(repr(self.spec)):
+            return False
+        return cache.is_missing_and_storable(cache_key(self.spec))
+
     def run(self, *arguments: object) -> None:
         (self._launcher or self._load())(*arguments)
 

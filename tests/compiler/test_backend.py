@@ -471,7 +471,8 @@ def test_mode_and_options_reach_inductor(monkeypatch):
     for choice in ({"mode": "max-autotune"}, {"options": REWRITE_ALL | {"shape_padding": False}}):
         torch.compiler.reset()
         torch.compile(olmo_style, backend=normfuse.backend, **choice)(**inputs_for(olmo_style))
-    assert seen[0]["max_autotune"] and seen[1] == {"shape_padding": False}
+    assert seen[0]["max_autotune"] and seen[1].pop("post_grad_custom_pre_pass")
+    assert seen[1] == {"shape_padding": False}
 
 
 @pytest.mark.parametrize(

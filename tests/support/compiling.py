@@ -7,7 +7,8 @@ from torch._dynamo.backends.debugging import aot_eager
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import normfuse
-from normfuse.compiler.fuse import Policy, fuse_norms
+from normfuse.compiler.fuse import fuse_norms
+from normfuse.compiler.policy import Policy
 
 REWRITE_ALL = {"normfuse.rewrite_all": True}
 OPS = {getattr(normfuse, name) for name in normfuse.__all__}

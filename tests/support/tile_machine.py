@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from normfuse.ops.dispatch.registration import PLAIN_TENSORS
-from normfuse.ops.functions import calling, op
+from normfuse.ops.functions import calling, op, region_op
 from normfuse.ops.functions.running import empty_outputs, run_in_torch
 from normfuse.program.interpreter import interpret
 from normfuse.program.staging import exchanged_values
@@ -31,7 +31,8 @@ def interpret_on_cpu(monkeypatch):
             return [out for segment in segments for out in run_tiles(program, x, segment)]
 
     monkeypatch.setattr(calling, "takes_op", lambda plan, device: True)
-    monkeypatch.setattr(op, "run_in_torch", run)
+    for module in (op, region_op):
+        monkeypatch.setattr(module, "run_in_torch", run)
     return interpreted
 
 

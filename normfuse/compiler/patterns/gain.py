@@ -8,6 +8,7 @@ from torch import Tensor
 from normfuse.compiler.graph import nodes
 from normfuse.compiler.patterns.rewrite import Rewrite
 from normfuse.compiler.patterns.stand_ins import StandInCall, call_on_stand_ins
+from normfuse.compiler.policy import FEWEST_ROWS
 from normfuse.launch.devices import hardware_of
 from normfuse.ops.norm_linear import norm_linear
 from normfuse.ops.steps.input_linear import InputLinear
@@ -18,8 +19,6 @@ from normfuse.planning.heuristics import estimate
 from normfuse.planning.problem import Problem
 from normfuse.reference.norms import Norm
 
-# Below this a call is bound by the host, where Inductor's launches are the cheaper ones.
-_FEWEST_ROWS = 4096
 _LEAST_SHARE_SAVED = 0.03
 
 
@@ -37,7 +36,7 @@ def judge(rewrite: Rewrite, imagine_h100: bool) -> Verdict:
     rows = math.prod(call.arguments["q"].shape[:-2] if is_attention else call.x.shape[:-1])
     if route != "fused":
         return Verdict(route, 0, call.plan.reason)
-    if rows < _FEWEST_ROWS:
+    if rows < FEWEST_ROWS:
         return Verdict(route, 0, f"{rows} rows are too few")
     if is_attention:
         return Verdict(route, math.inf, None)

@@ -52,6 +52,11 @@ class After(NamedTuple):
 Lowered: TypeAlias = "Placed | After | list[Lowered] | None"
 
 
+def dropout_mask(like: Tensor, seed: Tensor, chance: float) -> Tensor:
+    """In a graph, this stands for a mask that only the kernel can draw."""
+    raise AssertionError("a mask was left outside its kernel")
+
+
 class Lowering:
     def __init__(self, graph: Graph, nodes: Sequence[Node], products: Node) -> None:
         """`nodes` are in order, and `products` is the one whose value is the list of products."""
@@ -65,7 +70,12 @@ class Lowering:
         self._lowered[products] = [self._product(*each) for each in enumerate(results_of(products))]
         for node in nodes:
             if node is not products and any(each in self._lowered for each in node.all_input_nodes):
-                self._lowered[node] = self._lower(node)
+                self.add(node)
+
+    def add(self, node: Node) -> Lowered:
+        """Lowers one more node that depends on a product. Others may follow if that raises."""
+        self._lowered[node] = self._lower(node)
+        return self._lowered[node]
 
     def value(self, operand: Value | float | torch.SymInt | torch.SymFloat) -> Value:
         if isinstance(operand, Value):
@@ -126,6 +136,10 @@ class Lowering:
             return self._join(node, name)
         if name == "native_dropout":
             return self._dropout(node)
+        if node.target is dropout_mask:
+            like, seed, chance = node.args
+            _, placement = self._placed(like)  # type: ignore[arg-type]
+            return Placed(self._keep(placement, seed, chance), placement)  # type: ignore[arg-type]
         if name in reductions.RULES:
             return self._reduce(node, name)
         if not self._is_pointwise(node):
@@ -272,14 +286,19 @@ class Lowering:
     def _dropout(self, node: Node) -> Lowered:
         given = arguments_of(node)
         value, placement = self._placed(given["input"])
-        if placement.span > 1 or given["train"] is False:
-            raise Unfusable("it uses dropout on what a reduction has left")
+        if given["train"] is False:
+            raise Unfusable("it uses native_dropout outside training")
         options = {"dtype": torch.int64, "device": self._like.device}
         seed = add_call(self._graph, aten.randint.default, (2**62, [1]), options)
         chance = float(given["p"])
-        keep = self.builder.add_tagged(seed, "seed").apply("keep", self.value(chance))
+        keep = self._keep(placement, seed, chance)
         scale = self.value(1 / (1 - chance) if chance < 1 else 0)
         return [Placed(keep.where(value * scale, 0), placement), Placed(keep, placement)]
+
+    def _keep(self, placement: Placement, seed: Node, chance: float) -> Value:
+        if placement.span > 1:
+            raise Unfusable("it uses dropout on what a reduction has left")
+        return self.builder.add_tagged(seed, "seed").apply("keep", self.value(chance))
 
     def _reduce(self, node: Node, name: str) -> Lowered:
         given, results = arguments_of(node), results_of(node)

@@ -168,6 +168,7 @@ RULES: dict[str, Callable[..., Value]] = {
     "remainder": lambda c, a, b: c.value(a) - _divide(c, a, b, "floor") * c.value(b),
     "fmod": lambda c, a, b: c.value(a) - _divide(c, a, b, "trunc") * c.value(b),
     "addcmul": lambda c, x, a, b, value: x + _scaled(c, a * b, value),
+    "fma": lambda c, a, b, addend: c.value(a) * c.value(b) + c.value(addend),
     "addcdiv": lambda c, x, a, b, value: x + _scaled(c, _divide(c, a, b), value),
     "lerp": lambda c, start, end, weight: start + (end - start) * c.value(weight),
     "pow": _power,

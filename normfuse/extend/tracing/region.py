@@ -104,17 +104,20 @@ def fuse(
 
 
 def _by_products(builder: Builder, outputs: Sequence[Value]) -> list[list[Value]]:
-    """Outputs that share a product must come from one kernel."""
+    """Outputs that share a product or a dropout must come from one kernel."""
     groups: list[tuple[set[int], list[Value]]] = []
     for output in outputs:
         reached = ancestors(builder.nodes, [output.index])
-        products, members = {i for i in reached if builder.nodes[i].op == "product"}, [output]
-        for group in [group for group in groups if group[0] & products]:
+        sources = {i for i in reached if builder.nodes[i].op in ("product", "seed")}
+        members = [output]
+        for group in [group for group in groups if group[0] & sources]:
             groups.remove(group)
-            products, members = products | group[0], group[1] + members
-        if not 1 <= len(products) <= 2:
-            raise Unfusable(f"an output depends on {len(products)} products, not on one or two")
-        groups.append((products, members))
+            sources, members = sources | group[0], group[1] + members
+        groups.append((sources, members))
+    for sources, _ in groups:
+        count = sum(builder.nodes[index].op == "product" for index in sources)
+        if not 1 <= count <= 2:
+            raise Unfusable(f"an output depends on {count} products, not on one or two")
     return [members for _, members in sorted(groups, key=lambda group: min(group[0]))]
 
 

@@ -49,6 +49,9 @@ class Function(Fusion):
     def __str__(self) -> str:
         return f"a function of {len(self.program.nodes)} operations"
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return fusion_for, (self.program,)  # Its class has no name to be found by.
+
     @property
     def exchanged_values(self) -> int:
         return exchanged_values(self.program)

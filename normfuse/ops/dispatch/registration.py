@@ -64,13 +64,13 @@ class RegisteredOp(Generic[Arguments, Outputs]):
         return outputs
 
     def _on_flat_values(self, function: Callable[[Arguments], Outputs]) -> Callable[..., object]:
-        always_there = [each.type for each in self.layout.arguments].index("Tensor")
+        types = [each.type for each in self.layout.arguments]
 
         def flat_function(*values: Any) -> object:
             outputs = function(self.layout.unpack(values))
             if not isinstance(outputs, tuple):
                 return outputs
-            like = values[always_there]
+            like = values[types.index("Tensor")]
             return tuple([like.new_empty(0) if output is None else output for output in outputs])
 
         return flat_function

@@ -27,7 +27,8 @@ _TYPICAL_ROWS = 16384
 def plan_region(
     region: Region, inputs: Sequence[Tensor], is_compiled: bool
 ) -> Explanation[GemmConfig]:
-    x, config = region.x, unpack_config(region.options[0])
+    x, *_ = inputs  # Unlike the region's fake one, it can say that it is on an imagined GPU.
+    config = unpack_config(region.options[0])
     if reason := reason_for_torch(x.device, x.dtype):
         if config and x.device.type != "meta":
             raise routing.cannot_pin(reason)

@@ -27,31 +27,44 @@ class Segment(NamedTuple):
 
 
 def empty_outputs(program: Program, x: Tensor, segment: Segment) -> list[Tensor]:
-    rows, outputs = x.shape[0], []
-    for index in program.outputs:
-        node = program.nodes[index]
-        shape = (rows,) if node.op == "store_rows" else (rows, segment.width)
-        if node.op == "column_sums":
-            shape = (segment.width,)
-        elif node.op == "sample_sums":
-            _, length = node.operands
-            shape = rows // segment.inputs[length], segment.width
-        outputs.append(x.new_empty(shape, dtype=getattr(torch, node.dtype or "float32")))
-    return outputs
+    return [empty_output(program, index, x, segment) for index in program.outputs]
+
+
+def empty_output(
+    program: Program, index: int, x: Tensor, segment: Segment, side_by_side: int = 1
+) -> Tensor:
+    rows, node = x.shape[0], program.nodes[index]
+    shape = (rows,) if node.op == "store_rows" else (rows, segment.width * side_by_side)
+    if node.op == "column_sums":
+        shape = (segment.width,)
+    elif node.op == "sample_sums":
+        _, length = node.operands
+        shape = rows // segment.inputs[length], segment.width
+    return x.new_empty(shape, dtype=getattr(torch, node.dtype or "float32"))
 
 
 def run_in_kernel(
     program: Program, x: Tensor, segments: Sequence[Segment], config: GemmConfig
 ) -> list[Tensor]:
-    outputs, arguments, operands = [], [], program.find(*INPUTS, *OUTPUTS)
-    for segment in segments:
-        own = empty_outputs(program, x, segment)
+    outputs = [empty_outputs(program, x, segment) for segment in segments]
+    launch_program(program, [x], segments, outputs, config)
+    return [output for own in outputs for output in own]
+
+
+def launch_program(
+    program: Program,
+    xs: Sequence[Tensor],
+    segments: Sequence[Segment],
+    outputs: Sequence[Sequence[Tensor]],
+    config: GemmConfig,
+) -> None:
+    """Fills each segment's outputs. With several `xs` the product is a sum, of one for each."""
+    arguments, operands = [], program.find(*INPUTS, *OUTPUTS)
+    for segment, own in zip(segments, outputs, strict=True):
         values = {**segment.inputs, **dict(zip(program.outputs, own, strict=True))}
         arguments.append([values[index] for index in operands])
-        outputs += own
     weights = [weight for segment in segments for weight in segment.weights]
-    launch_with_sums(epilogues.function(program), config, x, weights, arguments)
-    return outputs
+    launch_with_sums(epilogues.function(program), config, xs, weights, arguments)
 
 
 def run_in_torch(program: Program, x: Tensor, segments: Sequence[Segment]) -> list[Tensor]:

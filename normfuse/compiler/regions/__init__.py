@@ -1,0 +1,1 @@
+"""After autograd, each GEMM absorbs the operations that follow it."""

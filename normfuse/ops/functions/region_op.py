@@ -1,0 +1,90 @@
+"""`torch.ops.normfuse.gemm_region` is what the pass after autograd puts in a region's place.
+
+Unlike `gemm_program` it has no gradient. Its product may be a sum, and outputs may be joined.
+"""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from normfuse.launch.devices import hardware_of
+from normfuse.ops.dispatch.records import Symbolic
+from normfuse.ops.dispatch.registration import RegisteredOp, without_autocast
+from normfuse.ops.functions.problems import problem_of
+from normfuse.ops.functions.running import Segment, empty_output, launch_program, run_in_torch
+from normfuse.ops.steps import routing
+from normfuse.planning import heuristics
+from normfuse.program.ir import Program, parse
+
+
+class Arguments(NamedTuple):
+    xs: list[Tensor]
+    """With several, the product is the sum of each times its own weight."""
+    weights: list[Tensor]
+    program: str
+    tensors: list[Tensor]
+    floats: list[float]
+    integers: list[Symbolic]
+    order: list[int]
+    """This lists the program's outputs, by their places among them, as they are returned."""
+    counts: list[int]
+    """Each returned tensor holds so many of those, side by side."""
+
+
+def _as_run(arguments: Arguments) -> tuple[Program, Segment]:
+    program = parse(arguments.program)
+    nodes = (*program.tensors, *program.scalars, *program.integers)
+    values = (*arguments.tensors, *arguments.floats, *arguments.integers)
+    return program, Segment(arguments.weights, dict(zip(nodes, values, strict=True)))
+
+
+def _grouped(arguments: Arguments) -> list[list[int]]:
+    places = iter(arguments.order)
+    return [list(itertools.islice(places, count)) for count in arguments.counts]
+
+
+def _fake(arguments: Arguments) -> list[Tensor]:
+    program, segment = _as_run(arguments)
+    x, *_ = arguments.xs
+    returned = []
+    for group in _grouped(arguments):
+        first, *_ = (program.outputs[place] for place in group)
+        returned.append(empty_output(program, first, x, segment, side_by_side=len(group)))
+    return returned
+
+
+def _forward(arguments: Arguments) -> list[Tensor]:
+    (program, segment), returned = _as_run(arguments), _fake(arguments)
+    x, *_ = xs = arguments.xs
+    by_place: dict[int, Tensor] = {}
+    for group, tensor in zip(_grouped(arguments), returned, strict=True):
+        parts = tensor.chunk(len(group), -1) if len(group) > 1 else [tensor]
+        by_place.update(zip(group, parts, strict=True))
+    outputs = [by_place[place] for place in range(len(by_place))]
+
+    problem = problem_of(program, len(x), sum(each.shape[1] for each in xs), (segment.width,))
+    plan = routing.plan_gemm(x.device, x.dtype, problem)
+    if plan.route == "split":  # Tuning has timed an eager function, and this graph has none.
+        plan = heuristics.choose(problem, hardware_of(x.device.index))
+    if plan.config:
+        launch_program(program, xs, [segment], [outputs], plan.config)
+    else:
+        routing.announce(x.device, plan)
+        for output, value in zip(outputs, _in_torch(program, xs, segment), strict=True):
+            output.copy_(value)
+    return returned
+
+
+def _in_torch(program: Program, xs: Sequence[Tensor], segment: Segment) -> list[Tensor]:
+    x, *others = xs
+    if others:
+        with without_autocast(x.device):
+            x = torch.cat(list(xs), 1)
+            segment = segment._replace(weights=[torch.cat(list(segment.weights), 1)])
+    return run_in_torch(program, x, [segment])
+
+
+gemm_region = RegisteredOp("gemm_region", Arguments, _forward, _fake)
