@@ -3,7 +3,9 @@
 They have Hugging Face's default settings, but for `use_cache=False` and a smaller vocabulary.
 """
 
+import copy
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
@@ -17,6 +19,46 @@ class Architecture(NamedTuple):
     build: Callable[[], nn.Module]
     make_inputs: Callable[[nn.Module], dict[str, torch.Tensor]]
     """They are made on the default device."""
+
+
+class Workload:
+    """A model and a batch, for a `"step"` in bf16, an `"AMP step"` in fp32, or `"inference"`."""
+
+    def __init__(self, architecture, mode, device="cuda"):
+        self.device, self.is_training, self.is_mixed = device, mode != "inference", "AMP" in mode
+        with torch.device(device):
+            model = architecture.build().to(torch.float32 if self.is_mixed else torch.bfloat16)
+            self.model, self.inputs = model.train(self.is_training), architecture.make_inputs(model)
+        self.incoming = None
+
+    @property
+    def drops_out(self):
+        return any(isinstance(m, nn.Dropout) and m.training and m.p for m in self.model.modules())
+
+    def forward(self, model):
+        autocast = torch.autocast(self.device, torch.bfloat16) if self.is_mixed else nullcontext()
+        with torch.set_grad_enabled(self.is_training), autocast:
+            return hidden_states(model(**self.inputs))
+
+    def run(self, model):
+        """Returns the output, and after it the gradients, of the model or a compiled form of it."""
+        out = self.forward(model)
+        if not self.is_training:
+            return [out]
+        if self.incoming is None:
+            self.incoming = torch.randn_like(out)
+        parameters = [each for each in model.parameters() if each.requires_grad]
+        gradients = torch.autograd.grad(out, parameters, self.incoming, allow_unused=True)
+        return [out.detach(), *(each for each in gradients if each is not None)]
+
+    def samples_in_fp32(self, samples):
+        chosen = {name: tensor[samples] for name, tensor in self.inputs.items()}
+        return {name: t.float() if t.is_floating_point() else t for name, t in chosen.items()}
+
+    def first_sample_in_fp32(self):
+        with torch.no_grad():
+            exact = copy.deepcopy(self.model).float()
+            return hidden_states(exact(**self.samples_in_fp32(slice(1))))
 
 
 def hidden_states(result):

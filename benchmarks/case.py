@@ -43,6 +43,8 @@ class Trial:
     """The contenders whose peak memory is measured too, as `"name, MB"`."""
     exact: torch.Tensor | None = None
     """The result's first rows in fp32. Given these, the accuracy rule takes the match's place."""
+    derived: Callable[[Mapping[str, float]], Mapping[str, float]] = lambda _: {}
+    """It adds columns to the contenders' times."""
 
 
 @dataclass(frozen=True)

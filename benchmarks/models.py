@@ -1,98 +1,155 @@
-"""Hugging Face models with random weights, under the backend and under plain `torch.compile`.
+"""Whole models under the backend, beside plain `torch.compile`, max-autotune and Liger's patch.
 
-Each has four layers and no vocabulary head, which would swamp so few. Attention is PyTorch's, with
-no mask tensor, as in eager mode. When compiled, transformers makes one even for unpadded input, and
-that sends BERT and ViT to an fp32 attention that takes most of their time.
+*Matmul* is the time that plain `torch.compile` spends in GEMM and attention kernels. The rest of
+its time is *glue*.
 """
 
 import copy
+import importlib.util
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
 from functools import partial
 
 import torch
-from torch import nn
 
 import normfuse
-from benchmarks.case import Case, Target, Trial, randn, within
+from benchmarks.architectures import ARCHITECTURES, Workload
+from benchmarks.case import Case, Target, Trial, speedup
 
-_LAYERS, _BATCH, _LENGTH, _IMAGES = 4, 32, 1024, 256
-
-
-def _llama(width, hidden, heads, kv_heads):
-    sizes = {"hidden_size": width, "intermediate_size": hidden, "num_attention_heads": heads}
-    return "llama", sizes | {"num_key_value_heads": kv_heads, "use_cache": False}
-
-
-MODELS = {
-    "GPT-2": ("gpt2", {"use_cache": False}),
-    "BERT-base": ("bert", {"max_position_embeddings": _LENGTH}),
-    "ViT-small": ("vit", {"hidden_size": 384, "num_attention_heads": 6, "intermediate_size": 1536}),
-    "SmolLM2-135M": _llama(576, 1536, 9, 3),
-    "Llama, width 2048": _llama(2048, 8192, 32, 8),
+WORKLOADS = {
+    "step": ("Llama-1B", "Llama-8B", "Qwen3-0.6B", "DiT"),
+    "AMP step": ("Qwen3-0.6B", "GPT-2", "DINOv2-base"),
+    "inference": ("Llama-1B", "Llama-8B", "Qwen3-0.6B", "DINOv2-base", "DiT"),
 }
+COMPILERS = {
+    "normfuse": {"backend": normfuse.backend},
+    "torch.compile": {},
+    "max-autotune": {"mode": "max-autotune-no-cudagraphs"},
+}
+_HAS_LIGER = importlib.util.find_spec("liger_kernel") is not None
+_MATMUL = re.compile("gemm|nvjet|cutlass|cublas|xmma|fmha|flash|sdpa|wgrad|dgrad|fprop")
 
 
-def without_norms(model):
-    bare = copy.deepcopy(model)
-    for name, module in list(bare.named_modules()):
-        if type(module).__name__.endswith("Norm"):
-            bare.set_submodule(name, nn.Identity())
-    return bare
+def kernel_times(contender):
+    """Returns each kernel of one call, in order, with its microseconds."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        contender(0)
+        torch.cuda.synchronize()
+    events = [each for each in profile.events() if each.device_type.name == "CUDA"]
+    events.sort(key=lambda event: event.time_range.start)
+    return [(event.name, event.device_time) for event in events]
 
 
-def build(family, settings):
-    import transformers
-    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+def is_matmul(kernel):
+    """Inductor names its own kernels after the ops around them."""
+    return not kernel.startswith("triton") and bool(_MATMUL.search(kernel))
 
-    transformers.AttentionInterface.register("unmasked", sdpa_attention_forward)
-    config = transformers.AutoConfig.for_model(family, num_hidden_layers=_LAYERS, **settings)
-    model = transformers.AutoModel.from_config(
-        config, dtype=torch.bfloat16, attn_implementation="unmasked"
+
+def matmul_time(contender, times):
+    """A profiled call runs at other clocks than a timed one, so only the share is taken from it."""
+    kernels = kernel_times(contender)
+    share = sum(t for name, t in kernels if is_matmul(name)) / sum(t for _, t in kernels)
+    return {"matmul": share * times["torch.compile"]}
+
+
+def with_liger(model):
+    """Liger's own patch would change the classes, and so the other contenders too."""
+    from liger_kernel.transformers import LigerRMSNorm, LigerSwiGLUMLP, liger_rotary_pos_emb
+
+    patched = copy.deepcopy(model)
+    for name, module in list(patched.named_modules()):
+        if type(module).__name__.endswith("RMSNorm"):
+            replacement = LigerRMSNorm(len(module.weight), module.variance_epsilon)
+        elif type(module).__name__.endswith("MLP"):
+            replacement = LigerSwiGLUMLP(model.config)
+        else:
+            continue
+        replacement.load_state_dict(module.state_dict(), assign=True)
+        patched.set_submodule(name, replacement)
+
+    source = sys.modules[type(model).__module__]
+    original = source.apply_rotary_pos_emb
+    patched.register_forward_pre_hook(
+        lambda *_: setattr(source, "apply_rotary_pos_emb", liger_rotary_pos_emb)
     )
-    model.pooler = None
-    return model
+    patched.register_forward_hook(lambda *_: setattr(source, "apply_rotary_pos_emb", original))
+    return patched
 
 
-def compare(family, settings, training):
-    with torch.device("cuda"):
-        model = build(family, settings).eval()
-    config = model.config
-    if family == "vit":
-        x = randn(_IMAGES, 3, config.image_size, config.image_size)
-    else:
-        x = torch.randint(config.vocab_size, (_BATCH, _LENGTH), device="cuda")
-    with torch.no_grad():
-        first = x[:1].float() if x.is_floating_point() else x[:1]
-        exact = copy.deepcopy(model).float()(first).last_hidden_state
-    grad = randn(len(x), *exact.shape[1:])
-    drops_out = training and any(isinstance(m, nn.Dropout) and m.p for m in model.modules())
+def compare(name, mode, compilers=COMPILERS):
+    workload = Workload(ARCHITECTURES[name], mode)
 
-    def contender(model, backend):
-        compiled = torch.compile(model.train(training), backend=backend, dynamic=False)
-        parameters = list(model.parameters())
-
-        def run(_):
-            torch.cuda.manual_seed(0)  # The same dropout, so that the results can be compared.
-            with torch.set_grad_enabled(training):
-                out = compiled(x).last_hidden_state
-            if training:
-                torch.autograd.grad(out, parameters, grad, allow_unused=True)
-            return out.detach()
-
-        return run
+    def contender(model):
+        return lambda _: workload.run(model)[0]
 
     contenders = {
-        "normfuse": contender(model, normfuse.backend),
-        "torch.compile": contender(model, "inductor"),
-        "no norms": contender(without_norms(model), "inductor"),
+        label: contender(torch.compile(workload.model, dynamic=False, **options))
+        for label, options in compilers.items()
     }
-    return Trial(contenders, "backend", "torch.compile", exact=None if drops_out else exact)
+    if _HAS_LIGER and (name, mode) == ("Llama-1B", "step"):
+        contenders["Liger"] = contender(with_liger(workload.model))
+    return Trial(
+        contenders,
+        "backend",
+        None if workload.drops_out else "torch.compile",
+        weighed=("normfuse", "torch.compile") * (mode != "inference"),
+        exact=workload.first_sample_in_fp32(),
+        derived=partial(matmul_time, contenders["torch.compile"]),
+    )
+
+
+def glue_removed(times):
+    theirs = times["torch.compile"]
+    return (theirs - times["normfuse"]) / (theirs - times["matmul"])
+
+
+def _memory_ratio(times):
+    return times["normfuse, MB"] / times["torch.compile, MB"]
 
 
 def cases():
-    ceiling = Target(
-        "× without norms", lambda times: times["torch.compile"] / times["no norms"], None
-    )
-    for group in ("inference", "step"):
-        for name, model in MODELS.items():
-            trial = partial(compare, *model, group == "step")
-            yield Case(group, name, trial, (within("torch.compile", 1), ceiling))
+    for mode, names in WORKLOADS.items():
+        for name in names:
+            least = 0.3 if mode == "inference" else None if name == "Llama-8B" else 0.15
+            targets = [Target("glue removed", glue_removed, least)]
+            targets += speedup("torch.compile", 1), speedup("max-autotune", None)
+            if mode != "inference":
+                memory = Target("× the memory", _memory_ratio, 1.02, is_ceiling=True)
+                targets += speedup("Liger", 1), memory
+            yield Case(mode, name, partial(compare, name, mode), tuple(targets))
+
+
+def first_calls(workloads=(("Llama-1B", "step"), ("GPT-2", "AMP step"), ("DiT", "inference"))):
+    return {
+        f"{name}, {mode}": {
+            compiler: round(_first_call_seconds(name, mode, compiler), 1)
+            for compiler in ("normfuse", "torch.compile")
+        }
+        for name, mode in workloads
+    }
+
+
+def _first_call_seconds(name, mode, compiler):
+    """Times it in a new process, with every cache empty."""
+    with tempfile.TemporaryDirectory() as empty:
+        caches = "NORMFUSE_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"
+        environment = os.environ | {cache: f"{empty}/{cache}" for cache in caches}
+        command = [sys.executable, "-m", "benchmarks.models", name, mode, compiler]
+        return float(subprocess.check_output(command, env=environment).split()[-1])
+
+
+def _print_first_call(name, mode, compiler):
+    workload = Workload(ARCHITECTURES[name], mode)
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    workload.run(torch.compile(workload.model, **COMPILERS[compiler]))
+    torch.cuda.synchronize()
+    print(time.perf_counter() - start)
+
+
+if __name__ == "__main__":
+    _print_first_call(*sys.argv[1:])

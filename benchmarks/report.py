@@ -1,13 +1,13 @@
-"""Turns results into a table and a chart."""
+"""Turns results into tables."""
 
 import json
 import math
 from itertools import groupby
 from pathlib import Path
 
-from benchmarks.case import ADS_ROWS
+from benchmarks import charts
 
-_PERCENTAGES = ("hidden", "gap closed", "time saved")
+_PERCENTAGES = ("hidden", "gap closed", "time saved", "glue removed")
 
 
 def _figure(name, value):
@@ -27,7 +27,9 @@ def write(suite, report, folder: Path):
     (folder / f"{suite}.json").write_text(json.dumps(report, indent=1, ensure_ascii=False) + "\n")
     (folder / f"{suite}.md").write_text(markdown(suite, report))
     if suite == "linear_norm":
-        chart(report, folder / "linear_norm.png")
+        charts.linear_norm(report, folder / "linear_norm.png")
+    elif suite == "models":
+        charts.models(report, folder / "models.png")
 
 
 def markdown(suite, report):
@@ -50,40 +52,10 @@ def markdown(suite, report):
             lines.append(
                 f"| {result['name']} | {route} | {' | '.join(cells)} | {figures(result)} |"
             )
+    if first_calls := report.get("first_calls"):
+        lines += ["", "## The first call, with empty caches", ""]
+        lines += ["| Case | normfuse, s | torch.compile, s | Ratio |", "|---|---|---|---|"]
+        for name, seconds in first_calls.items():
+            ours, theirs = seconds["normfuse"], seconds["torch.compile"]
+            lines.append(f"| {name} | {ours} | {theirs} | {ours / theirs:.2f} |")
     return "\n".join(lines) + "\n"
-
-
-def chart(report, path: Path):
-    """The ads shapes with LayerNorm, each contender's time over the bare GEMM's."""
-    from matplotlib.figure import Figure
-
-    results = [r for r in report["results"] if r["group"] == "ads" and r["name"].endswith("layer")]
-    if not results:
-        return
-    series = {
-        "unfused": ("cuBLAS + Inductor's norm", "#9aa5b1"),
-        "Quack": ("cuBLAS + Quack's norm", "#616e7c"),
-        "normfuse": ("normfuse", "#e8590c"),
-    }
-    figure = Figure(figsize=(8, 3.4), layout="constrained")
-    axes = figure.subplots()
-    for index, (name, (label, colour)) in enumerate(series.items()):
-        if name in results[0]["times"]:
-            heights = [result["times"][name] / result["times"]["cuBLAS"] for result in results]
-            places = [place + 0.27 * (index - 1) for place in range(len(results))]
-            bars = axes.bar(places, heights, 0.25, label=label, color=colour)
-            axes.bar_label(
-                bars, [f"{r['times'][name]:.0f}" for r in results], fontsize=8, padding=5
-            )
-    axes.axhline(1, color="black", linewidth=0.8, linestyle="--", label="cuBLAS alone", zorder=0)
-    shapes = [result["name"].split()[0].partition("×")[2] for result in results]
-    axes.set_xticks(range(len(results)), shapes)
-    axes.set(
-        xlabel=f"K×N, M = {ADS_ROWS}, bf16",
-        ylabel="time over the bare GEMM (labels: µs)",
-        ylim=(0, 2.5),
-    )
-    axes.set_title(f"Linear and LayerNorm on {report['gpu']}")
-    axes.legend(ncols=4, frameon=False, fontsize=8, loc="upper center")
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(path, dpi=130)

@@ -17,7 +17,7 @@ import torch
 import torch._inductor.config
 from torch.utils._pytree import tree_leaves
 
-from benchmarks import report
+from benchmarks import models, report
 from normfuse.tools.timing import device_times, wall_times
 
 SUITES = (
@@ -95,11 +95,11 @@ def judged(target, times, gpu):
     return {"name": target.figure, "value": value, "target": bound, "met": met}
 
 
-def measure(case, gpu):
-    trial = fresh_trial(case)
+def measure(case, trial, gpu):
     check(trial)
     times = (wall_times if trial.host_bound else device_times)(trial.contenders)
     times |= {f"{name}, MB": peak_megabytes(trial.contenders[name]) for name in trial.weighed}
+    times |= trial.derived(times)
     figures = [judged(target, times, gpu) for target in case.targets]
     times = {name: round(time, 1) for name, time in times.items()}
     return {
@@ -123,7 +123,7 @@ def run_suite(suite, cases):
     for index, case in enumerate(cases, start=1):
         print(f"[{suite} {index}/{len(cases)}] {case.group}: {case.name}:", end=" ", flush=True)
         try:
-            results.append(measure(case, gpu))
+            results.append(measure(case, fresh_trial(case), gpu))
         except Exception:
             traceback.print_exc()
         else:
@@ -162,6 +162,8 @@ def main():
         if suite == "linear_norm" and not options.only:
             summary["first_call_seconds"] = round(first_call_seconds(), 1)
             print(f"first call on a cold cache: {summary['first_call_seconds']} s")
+        if suite == "models" and not options.only:
+            summary["first_calls"] = models.first_calls()
         report.write(suite, summary, options.out)
     if failures:
         raise SystemExit(f"{failures} cases failed")

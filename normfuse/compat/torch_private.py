@@ -230,8 +230,8 @@ def before_lowering(
 
     `visit` then gets each graph, and whether it is the backward one. It is run as that leaves it.
     """
-    from functorch.compile import make_boxed_func
     from torch._functorch import config
+    from torch._functorch.aot_autograd import make_boxed_func  # type: ignore[attr-defined]
     from torch._inductor.compile_fx import compile_fx
     from torch._inductor.fx_passes.post_grad import view_to_reshape
 
@@ -252,8 +252,7 @@ def before_lowering(
 
 def opaque_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """It is one op, forward and backward, on fake tensors of any device."""
-    out: Tensor
-    out, _ = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(query, key, value)
+    out: Tensor = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(query, key, value)[0]
     return out
 
 

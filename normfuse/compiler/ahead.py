@@ -27,7 +27,7 @@ def compile_kernels_of(graph: Graph) -> None:
 def kernels_of(call: Node, device: torch.device) -> list[Kernel]:
     """Runs one of our ops without data, at the sizes that are being compiled."""
     with on_real_tensors(), torch.no_grad(), recording(dry=True) as launches:
-        args, kwargs = map_arg((call.args, call.kwargs), _without_data)
+        args, kwargs = map_arg((call.args, call.kwargs), _without_data)  # type: ignore[arg-type]
         with RunningOn(device):
             call.target(*args, **kwargs)  # type: ignore[operator]
     return [launch.kernel for launch in launches]

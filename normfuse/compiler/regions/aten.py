@@ -66,7 +66,8 @@ def is_reshape(node: Node) -> bool:
 def is_widening(node: Node) -> bool:
     if name_of(node) != CAST:
         return False
-    before, after = value(source_of(node)).dtype, value(node).dtype
+    before: torch.dtype = value(source_of(node)).dtype
+    after: torch.dtype = value(node).dtype
     return before.is_floating_point and after == torch.float32 and before.itemsize <= 4
 
 

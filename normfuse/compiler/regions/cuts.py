@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from torch import Tensor
 from torch.fx import Node
 
 from normfuse.compiler.regions import aten
@@ -93,6 +94,6 @@ def lower(growth: Growth, members: Members, writes: Writes) -> Cut:
     return Cut(growth, members, outputs, region, excerpt.inputs)
 
 
-def launch() -> list[object]:
+def launch() -> list[Tensor]:
     """This marks the kernel among a region's steps."""
     raise AssertionError("a region was run without being spliced")

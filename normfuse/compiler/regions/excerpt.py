@@ -21,7 +21,7 @@ class Mask(NamedTuple):
     like: Node
     """It is the member that is dropped out."""
     seeds: Node
-    index: int
+    place: int
     chance: float
 
 
@@ -67,14 +67,14 @@ class Excerpt:
 
     def copy(self, node: Node) -> Node:
         """Whatever it reads that has not been copied becomes an input."""
-        args, kwargs = map_arg((node.args, node.kwargs), self._operand)
+        args, kwargs = map_arg((node.args, node.kwargs), self._operand)  # type: ignore[arg-type]
         copy = self._add(node.target, args, node, kwargs)  # type: ignore[arg-type]
         copy.meta["may_skip_rounding"] = True  # As Inductor does.
         self.copies[node] = copy
         return copy
 
     def copy_mask(self, node: Node, mask: Mask) -> Node:
-        seed = self._slice(self._input(mask.seeds), mask.index, 1)
+        seed = self._slice(self._input(mask.seeds), mask.place, 1)
         self.copies[node] = self._add(
             dropout_mask, (self.copies[mask.like], seed, mask.chance), node
         )

@@ -123,12 +123,12 @@ class _Emitter:
     def _translated(self, step: Node) -> Node:
         kernel = self._cut.kernel.node
         if step.op == "placeholder":
-            return self._cut.inputs[step.meta["input"]]
+            return self._cut.inputs[int(step.meta["input"])]
         if step.target is operator.getitem and source_of(step) is kernel:
             return self._returned(self._place_of(step))
         args, kwargs = torch.fx.map_arg((step.args, step.kwargs), self._step)
         if step is kernel:
-            return self._kernel(*args)
+            return self._kernel(*args)  # type: ignore[arg-type]
         if step.target is aten.contiguous.default:
             return self._call(aten.clone.default, *args, memory_format=torch.contiguous_format)
         if step.target is aten.ones.default:
@@ -154,7 +154,7 @@ class _Emitter:
         return [self._call(aten.slice.Tensor, *weights, 0, start, start + product.width)]
 
     def _call(self, target: Callable[..., object], *args: object, **kwargs: object) -> Node:
-        fake_args, fake_kwargs = torch.fx.map_arg((args, kwargs), value)
+        fake_args, fake_kwargs = torch.fx.map_arg((args, kwargs), value)  # type: ignore[type-var]
         with on_fake_tensors(value(self._place)):
             result = target(*fake_args, **fake_kwargs)
         built: Any = map_aggregate(args, self._built)  # type: ignore[type-var]

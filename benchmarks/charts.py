@@ -1,0 +1,71 @@
+"""Draws the README's charts."""
+
+from pathlib import Path
+
+from benchmarks.case import ADS_ROWS
+
+
+def linear_norm(report, path: Path):
+    """The ads shapes with LayerNorm, each contender's time over the bare GEMM's."""
+    from matplotlib.figure import Figure
+
+    results = [r for r in report["results"] if r["group"] == "ads" and r["name"].endswith("layer")]
+    if not results:
+        return
+    series = {
+        "unfused": ("cuBLAS + Inductor's norm", "#9aa5b1"),
+        "Quack": ("cuBLAS + Quack's norm", "#616e7c"),
+        "normfuse": ("normfuse", "#e8590c"),
+    }
+    figure = Figure(figsize=(8, 3.4), layout="constrained")
+    axes = figure.subplots()
+    for index, (name, (label, colour)) in enumerate(series.items()):
+        if name in results[0]["times"]:
+            heights = [result["times"][name] / result["times"]["cuBLAS"] for result in results]
+            places = [place + 0.27 * (index - 1) for place in range(len(results))]
+            bars = axes.bar(places, heights, 0.25, label=label, color=colour)
+            axes.bar_label(
+                bars, [f"{r['times'][name]:.0f}" for r in results], fontsize=8, padding=5
+            )
+    axes.axhline(1, color="black", linewidth=0.8, linestyle="--", label="cuBLAS alone", zorder=0)
+    shapes = [result["name"].split()[0].partition("×")[2] for result in results]
+    axes.set_xticks(range(len(results)), shapes)
+    axes.set(
+        xlabel=f"K×N, M = {ADS_ROWS}, bf16",
+        ylabel="time over the bare GEMM (labels: µs)",
+        ylim=(0, 2.5),
+    )
+    axes.set_title(f"Linear and LayerNorm on {report['gpu']}")
+    axes.legend(ncols=4, frameon=False, fontsize=8, loc="upper center")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=130)
+
+
+def models(report, path: Path):
+    """Each model's time beyond its matmuls, as a share of plain `torch.compile`'s whole time."""
+    from matplotlib.figure import Figure
+
+    results = report["results"]
+    series = {"torch.compile": "#9aa5b1", "max-autotune": "#616e7c", "Liger": "#1c7ed6"}
+    series = {n: c for n, c in series.items() if any(n in result["times"] for result in results)}
+    series["normfuse"] = "#e8590c"
+    figure = Figure(figsize=(9, 3.6), layout="constrained")
+    axes = figure.subplots()
+    for place, result in enumerate(results):
+        times = result["times"]
+        names = [name for name in series if name in times]
+        for index, name in enumerate(names):
+            height = 100 * (times[name] - times["matmul"]) / times["torch.compile"]
+            middle = place + 0.8 * ((index + 0.5) / len(names) - 0.5)
+            bar = axes.bar(middle, height, 0.75 / len(names), color=series[name], label=name)
+        axes.bar_label(bar, [f"{times['torch.compile'] / times['normfuse']:.2f}×"], fontsize=8)
+    labels = [f"{result['name']}\n{result['group']}" for result in results]
+    axes.set_xticks(range(len(results)), labels, fontsize=7)
+    axes.set_ylabel("time beyond the matmuls\n(% of torch.compile's time)")
+    axes.set_title(f"Glue left in whole models on {report['gpu']} (labels: speed-up)")
+    handles, names = axes.get_legend_handles_labels()
+    legend = dict(zip(names, handles, strict=True))
+    axes.legend(legend.values(), legend, ncols=4, frameon=False, fontsize=8, loc="upper left")
+    axes.margins(y=0.2)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=130)
