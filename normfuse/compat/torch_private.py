@@ -13,7 +13,7 @@ from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch.autograd import forward_ad
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.nn.modules import module as torch_modules
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import (
@@ -209,6 +209,28 @@ def inductor_setting(name: str) -> Any:
     from torch._inductor import config
 
     return getattr(config, name)
+
+
+def donated_indices() -> list[int]:
+    """Returns the places, among backward's inputs, of saved tensors that it may write over."""
+    from torch._inductor.utils import get_donated_idxs
+
+    return get_donated_idxs() or []
+
+
+def is_whole_backward(graph: Graph) -> bool:
+    """Forward has no tangents, and only an outermost graph has its inputs described."""
+    from torch._functorch._aot_autograd.descriptors import TangentAOTInput
+
+    described = (node.meta.get("desc") for node in graph.find_nodes(op="placeholder"))
+    return any(isinstance(each, TangentAOTInput) for each in described)
+
+
+def functionalized() -> Callable[..., Any]:
+    """It takes an op that writes, and returns the op's result and then the written copies."""
+    from torch._higher_order_ops.auto_functionalize import auto_functionalized
+
+    return auto_functionalized
 
 
 def takes_list_of_passes() -> bool:

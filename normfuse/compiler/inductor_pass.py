@@ -9,10 +9,11 @@ from pathlib import Path
 
 from torch.fx import Graph
 
-from normfuse.compat.torch_private import inductor_setting, register_inductor_pass
+from normfuse.compat.torch_private import donated_indices, inductor_setting, register_inductor_pass
 from normfuse.compiler.ahead import compile_kernels_of
 from normfuse.compiler.policy import Policy
 from normfuse.compiler.regions.absorb import absorb_regions
+from normfuse.compiler.regions.reuse import reuse_saved_tensors
 from normfuse.ops.steps import checks
 
 _log = logging.getLogger("normfuse")
@@ -40,10 +41,12 @@ class InductorPass:
             for region in absorb_regions(graph, self._policy):
                 _log.info("normfuse: %s", region)
         compile_kernels_of(graph)
+        reuse_saved_tensors(graph)
 
     def uuid(self) -> str:
         """Inductor's cache keys a graph by this, beside the GPU's name."""
-        return repr((_source_digest(), self._policy, os.environ.get("NORMFUSE_RESERVED_SMS")))
+        reserved = os.environ.get("NORMFUSE_RESERVED_SMS")
+        return repr((_source_digest(), self._policy, reserved, donated_indices()))
 
 
 class Passes:

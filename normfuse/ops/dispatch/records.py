@@ -16,8 +16,12 @@ Record = TypeVar("Record", bound=tuple[object, ...])
 
 Symbolic: TypeAlias = Annotated[int, "SymInt"]
 """This integer may be symbolic under `torch.compile`."""
+Written: TypeAlias = Annotated[list[Tensor], "written"]
+"""The op writes into these."""
 
 _SCHEMA_TYPES: dict[object, str] = {
+    type(None): "()",
+    Written: "Tensor(a!)[]",
     Tensor: "Tensor",
     torch.dtype: "ScalarType",
     Symbolic: "SymInt",

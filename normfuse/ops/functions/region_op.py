@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from normfuse.launch.devices import hardware_of
-from normfuse.ops.dispatch.records import Symbolic
+from normfuse.ops.dispatch.records import Symbolic, Written
 from normfuse.ops.dispatch.registration import RegisteredOp, without_autocast
 from normfuse.ops.functions.problems import problem_of
 from normfuse.ops.functions.running import Segment, empty_output, launch_program, run_in_torch
@@ -32,6 +32,12 @@ class Arguments(NamedTuple):
     """This lists the program's outputs, by their places among them, as they are returned."""
     counts: list[int]
     """Each returned tensor holds so many of those, side by side."""
+
+
+class IntoArguments(NamedTuple):
+    region: Arguments
+    returned: Written
+    """They are contiguous, and their rows may span several dimensions."""
 
 
 def _as_run(arguments: Arguments) -> tuple[Program, Segment]:
@@ -57,7 +63,17 @@ def _fake(arguments: Arguments) -> list[Tensor]:
 
 
 def _forward(arguments: Arguments) -> list[Tensor]:
-    (program, segment), returned = _as_run(arguments), _fake(arguments)
+    returned = _fake(arguments)
+    _fill(arguments, returned)
+    return returned
+
+
+def _forward_into(arguments: IntoArguments) -> None:
+    _fill(arguments.region, [t.flatten(0, -2) if t.dim() > 2 else t for t in arguments.returned])
+
+
+def _fill(arguments: Arguments, returned: Sequence[Tensor]) -> None:
+    program, segment = _as_run(arguments)
     x, *_ = xs = arguments.xs
     by_place: dict[int, Tensor] = {}
     for group, tensor in zip(_grouped(arguments), returned, strict=True):
@@ -73,9 +89,9 @@ def _forward(arguments: Arguments) -> list[Tensor]:
         launch_program(program, xs, [segment], [outputs], plan.config)
     else:
         routing.announce(x.device, plan)
-        for output, value in zip(outputs, _in_torch(program, xs, segment), strict=True):
+        values = [each.clone() for each in _in_torch(program, xs, segment)]  # One may be an input.
+        for output, value in zip(outputs, values, strict=True):
             output.copy_(value)
-    return returned
 
 
 def _in_torch(program: Program, xs: Sequence[Tensor], segment: Segment) -> list[Tensor]:
@@ -88,3 +104,4 @@ def _in_torch(program: Program, xs: Sequence[Tensor], segment: Segment) -> list[
 
 
 gemm_region = RegisteredOp("gemm_region", Arguments, _forward, _fake)
+gemm_region_into = RegisteredOp("gemm_region_into", IntoArguments, _forward_into, lambda _: None)
