@@ -78,14 +78,14 @@ def hugging_face(family, **settings):
 def _decoder(family, width, hidden, heads, key_heads, **settings):
     sizes = {"hidden_size": width, "intermediate_size": hidden, "vocab_size": _VOCABULARY}
     sizes |= {"num_attention_heads": heads, "num_key_value_heads": key_heads}
-    return Architecture(lambda: hugging_face(family, **sizes, **settings), _tokens)
+    return Architecture(lambda: hugging_face(family, **sizes, **settings), tokens)
 
 
-def _tokens(model):
+def tokens(model):
     return {"input_ids": torch.randint(3, _VOCABULARY, (_SEQUENCES, _LENGTH))}
 
 
-def _images(model):
+def images(model):
     size = model.config.image_size
     return {"pixel_values": torch.randn(_IMAGES, 3, size, size, dtype=model.dtype)}
 
@@ -134,7 +134,7 @@ ARCHITECTURES = {
     "Llama-1B": _decoder("llama", 2048, 8192, 32, 8),
     "Llama-8B": _decoder("llama", 4096, 14336, 32, 8, num_hidden_layers=2),
     "Qwen3-0.6B": _decoder("qwen3", 1024, 3072, 16, 8, head_dim=128),
-    "GPT-2": Architecture(lambda: hugging_face("gpt2"), _tokens),
-    "DINOv2-base": Architecture(lambda: hugging_face("dinov2"), _images),
+    "GPT-2": Architecture(lambda: hugging_face("gpt2"), tokens),
+    "DINOv2-base": Architecture(lambda: hugging_face("dinov2"), images),
     "DiT": Architecture(DiT, _patches),
 }

@@ -431,7 +431,8 @@ def test_low_precision_keeps_each_dtype_and_the_accuracy_rule(device, model, op,
 
 
 def rewrites_logged(caplog):
-    return [r.args[0].op for r in caplog.records if r.levelname == "INFO" and r.args[0].rewritten]
+    logged = (record.args[0] for record in caplog.records if record.levelname == "INFO")
+    return [each.op for each in logged if getattr(each, "rewritten", False)]
 
 
 @pytest.mark.slow

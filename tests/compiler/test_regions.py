@@ -6,7 +6,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 from normfuse.program.ir import parse
 from tests.support import regions
@@ -96,28 +95,6 @@ def test_gemms_that_are_added_up_share_a_kernel():
     assert len(xs) == len(weights) == 3
 
 
-def dropped(x, square):
-    return 1 + F.dropout(F.linear(x, square), 0.25)
-
-
-@pytest.mark.parametrize("is_checkpointed", [False, True])
-def test_backward_has_the_mask_that_forward_drew(is_checkpointed, programs):
-    def layer(x, square):
-        if is_checkpointed:
-            return checkpoint(dropped, x, square, use_reentrant=False)
-        return dropped(x, square)
-
-    absorber, inputs = Absorber(), inputs_for(dropped, 8, 50)
-    compiled = torch.compile(layer, backend=absorber, fullgraph=True)
-    found = results(compiled, inputs)
-    keep = found[0] != 1
-    assert abs(keep.float().mean() - 0.75) < 0.02
-    expected = results(lambda x, square: 1 + F.linear(x, square) * keep / 0.75, inputs)
-    assert_same(found, expected, 1e-4)
-    assert bool(programs()[0].find("keep")) != is_checkpointed
-    assert not torch.equal(compiled(**inputs) != 1, keep)
-
-
 def test_a_user_that_cannot_be_absorbed_is_named_and_keeps_its_place():
     def layer(x, square):
         a = F.linear(x, square).relu()
@@ -134,7 +111,7 @@ def test_nothing_moves_across_a_write_to_an_input():
         state.mul_(2)
         return y.tanh() + state
 
-    inputs, absorber = inputs_for(dropped), Absorber()
+    inputs, absorber = inputs_for(regions.dropped), Absorber()
     states = [torch.ones(3, 20, WIDTH) for _ in range(2)]
     compiled = torch.compile(layer, backend=absorber)
     found, expected = (f(**inputs, state=s) for f, s in zip((compiled, layer), states, strict=True))

@@ -42,16 +42,20 @@ def plain():
     return nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 8), nn.GELU())
 
 
+def unnormed():
+    return nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 8))
+
+
 def whole(tensor):
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
-def trains_like_one_process(build, wrap):
-    alone = build().to(F64)
+def trains_like_one_process(build, wrap, dtype=F64):
+    alone = build().to(dtype)
     shared = wrap(copy.deepcopy(alone))
     optimizers = [torch.optim.SGD(model.parameters(), lr=0.3) for model in (alone, shared)]
     for _ in range(3):
-        batch = torch.randn(2, 4, 5, 8, dtype=F64)
+        batch = torch.randn(2, 4, 5, 8, dtype=dtype)
         mine = batch.chunk(2, dim=1)[dist.get_rank()]
         for model, optimizer, (x, y) in zip(
             (alone, shared), optimizers, (batch, mine), strict=True
@@ -60,6 +64,13 @@ def trains_like_one_process(build, wrap):
             (model(x) - y).square().mean().backward()
             optimizer.step()
     torch.testing.assert_close(list(map(whole, shared.parameters())), list(alone.parameters()))
+
+
+def trains_with_regions(wrap):
+    with torch.profiler.profile() as profile:
+        trains_like_one_process(unnormed, wrap, torch.float32)
+    calls = [event.name for event in profile.events()]
+    assert sum(name.startswith("normfuse::gemm_region") for name in calls) >= 2 * 3
 
 
 def sharded(model, mesh):
@@ -150,6 +161,10 @@ def checks(mesh):
         "DDP, backend": lambda: trains_like_one_process(plain, lambda m: compiled(ddp(m))),
         "FSDP2, backend": lambda: trains_like_one_process(
             plain, lambda m: fully_shard(compiled(m), mesh=mesh)
+        ),
+        "DDP, regions": lambda: trains_with_regions(lambda m: compiled(ddp(m))),
+        "FSDP2, regions": lambda: trains_with_regions(
+            lambda m: fully_shard(compiled(m), mesh=mesh)
         ),
         "a mixture": lambda: refuses_a_mixture(mesh),
     } | {

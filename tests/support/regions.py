@@ -103,6 +103,10 @@ def lora(x, square, lora_down, lora_up, gain, up):
     return F.linear(llama_norm(z, gain), up), z
 
 
+def dropped(x, square):
+    return 1 + F.dropout(F.linear(x, square), 0.25)
+
+
 def two_layers(x, square, gain, up, down, vector):
     z = x + F.linear(x, square)
     z = z + F.linear(F.relu(F.linear(llama_norm(z, gain), up)).square(), down)

@@ -65,8 +65,13 @@ class RegisteredOp(Generic[Arguments, Outputs]):
 
     def _on_flat_values(self, function: Callable[[Arguments], Outputs]) -> Callable[..., object]:
         types = [each.type for each in self.layout.arguments]
+        lists = [place for place, kind in enumerate(types) if kind.endswith("[]")]
 
-        def flat_function(*values: Any) -> object:
+        def flat_function(*given: Any) -> object:
+            values = list(given)
+            for place in lists:  # AOTInductor's runtime passes `None` for an empty list.
+                if place < len(values) and values[place] is None:
+                    values[place] = []
             outputs = function(self.layout.unpack(values))
             if not isinstance(outputs, tuple):
                 return outputs
