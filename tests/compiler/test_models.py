@@ -150,3 +150,32 @@ def test_the_report_tells_of_checkpointed_layers_that_are_not_captured():
         layer.mlp.register_forward_hook(lambda *_: torch._dynamo.graph_break())
     report = normfuse.report(model, **inputs)
     assert "model.layers" in report.uncaptured and len(report.norms) <= 1
+
+
+FAMILIES = "llama", "mistral", "qwen2", "qwen3", "gemma2", "phi3", "gpt2", "gpt_neox", "olmo2"
+
+
+def default_on_meta(family):
+    config = transformers.AutoConfig.for_model(family, num_hidden_layers=1)
+    with torch.device("meta"):
+        model = transformers.AutoModel.from_config(config, dtype=torch.bfloat16)
+        return model, torch.zeros(16, 1024, dtype=torch.long)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_report_takes_a_default_config_on_meta(family):
+    model, input_ids = default_on_meta(family)
+    assert model.config.use_cache
+    with torch.no_grad():
+        report = normfuse.report(model.eval(), input_ids)
+    assert len(report.norms) >= 3 and not report.uncaptured
+
+
+def test_under_peft_norms_join_the_adapted_layers_which_keep_their_names():
+    model, input_ids = default_on_meta("llama")
+    adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear"))
+    regions = normfuse.report(adapted, input_ids=input_ids, use_cache=False).regions
+    names = {name for region in regions for name in region.name.split(", ")}
+    assert {"layers.0.self_attn.o_proj", "layers.0.mlp.up_proj"} <= names
+    assert any({"add", "rsqrt"} <= set(region.operations) for region in regions)
+    assert {region.graph for region in regions if region.fused} == {"forward", "backward"}

@@ -100,3 +100,33 @@ def test_it_leaves_the_model_and_the_random_state_alone():
 def test_it_refuses_what_it_cannot_call():
     with pytest.raises(TypeError, match="model is a str; it must be a module or a function"):
         normfuse.report("gpt2")
+
+
+class Mlp(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+
+    def forward(self, x):
+        hidden = nn.functional.gelu(self.up(x))
+        return self.down(hidden), hidden.amax(0)
+
+
+def test_it_lists_the_regions_of_both_graphs_with_what_they_save():
+    report = on_meta(
+        nn.Sequential(nn.Linear(768, 3072), nn.GELU(), nn.Linear(3072, 768)), 16384, 768
+    )
+    found = [(each.name, each.graph, each.shape, each.fused) for each in report.regions]
+    assert found == [
+        (n, g, (16384, 768, 3072), True) for n, g in (("0", "forward"), ("2", "backward"))
+    ]
+    assert all(10 < each.saving < 200 for each in report.regions)
+    assert "2 regions, 2 fused" in str(report)
+
+
+def test_it_says_why_a_neighbour_or_a_region_stays_with_inductor():
+    with torch.no_grad():
+        (region,) = on_meta(Mlp(768), 16384, 768).regions
+        assert any("`amax`" in reason and "across rows" in reason for reason in region.left_out)
+        (region,) = on_meta(Mlp(768), 100, 768).regions
+        assert not region.fused and region.reason == "100 rows are too few"

@@ -5,7 +5,7 @@ import re
 from torch.fx import Node
 
 # Dynamo's spelling of a path, and the wrappers that peft puts around a model and its layers.
-_NOISE = r"^\w+\['\w+'\]|\._modules|\[slice\(.*?\)\]"
+_NOISE = r"^\w+\['\w+'\]|\.__dict__\['_modules'\]|\._modules|\[slice\(.*?\)\]"
 _PEFT = r"^base_model\.model\.|\.base_layer$"
 
 
