@@ -76,7 +76,7 @@ def _spent_inputs(call: Node, donated: set[Node]) -> dict[int, Node]:
 def _lies_on(result: Tensor, saved: Tensor, tiles: list[Tensor]) -> bool:
     def is_part(tile: Tensor) -> bool:
         rows, width = tile.shape
-        offset = tile.storage_offset() - saved.storage_offset()
+        offset: Any = tile.storage_offset() - saved.storage_offset()
         is_aligned = any(same(offset, left) for left in range(0, int(result.shape[1]), int(width)))
         return (
             same(rows, result.shape[0])
