@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+from normfuse.kernels.rowwise.spec import FinishSumsSpec
 from normfuse.ops.dispatch import replay
 from normfuse.planning import tuned
 from normfuse.runtime import jit
@@ -59,7 +60,8 @@ def launches(monkeypatch):
     run = jit.Kernel.run
 
     def announced(kernel, *arguments):
-        harness.launches.append(harness.Launch.of(kernel.spec))
+        if not isinstance(kernel.spec, FinishSumsSpec):  # It follows a GEMM, and tells no route.
+            harness.launches.append(harness.Launch.of(kernel.spec))
         run(kernel, *arguments)
 
     harness.launches.clear()

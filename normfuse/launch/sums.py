@@ -5,13 +5,16 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from normfuse.kernels.rowwise.spec import FinishSumsSpec
 from normfuse.kernels.sm90.gemm.spec import CONSUMER_WARPS, WARP_ROWS, sums_each_tile, tile_warps
 from normfuse.launch.devices import hardware_of
 from normfuse.launch.gemm import launch_gemm
+from normfuse.launch.start import launch
 from normfuse.protocol.config import GemmConfig
 from normfuse.protocol.declarations import arguments_of
 from normfuse.protocol.fusion import Fusion
 from normfuse.protocol.kinds import ColumnSumsKind, SampleSumsKind
+from normfuse.runtime import jit
 
 
 def launch_with_sums(
@@ -37,8 +40,21 @@ def launch_with_sums(
         first[index] = workspace
         pending.append((workspace, output))
     launch_gemm(fusion, config, xs, weights, [first, *others], key)
-    for workspace, output in pending:
-        torch.sum(workspace, -2, out=output)
+    finish_sums(pending)
+
+
+def finish_sums(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
+    """Each pair is a workspace and its sum. `torch.sum` would take 6 to 20 µs for each."""
+    workspaces, sums = [], []
+    for workspace, output in pairs:
+        if workspace.numel():
+            workspaces.append(workspace.view(-1, *workspace.shape[-2:]))
+            sums.append(output.view(-1, output.shape[-1]))
+        else:
+            output.zero_()
+    if sums:
+        kernel = jit.kernel(FinishSumsSpec(len(sums)))
+        launch(kernel, workspaces[0], tuple(workspaces), tuple(sums))
 
 
 def column_sum_workspace(fusion: Fusion, config: GemmConfig, x: Tensor, width: int) -> Tensor:

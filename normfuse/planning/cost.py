@@ -20,6 +20,8 @@ _L2_BYTES = 36 << 20
 _ACHIEVED_BANDWIDTH = 0.86
 _GEMM_LAUNCH = 3.8
 _HELPER_LAUNCH = 2.0
+SUSTAINED_SLOWDOWN = 1.2
+"""Programs measured so much slower than their cycles, and so did cuBLAS on the shapes of models."""
 # Of arithmetic and of memory traffic, by how many elements the rows are aligned to.
 _CUBLAS_EFFICIENCY = {8: (0.92, 1.0), 4: (0.3, 0.7), 2: (0.2, 0.5), 1: (0.1, 0.3)}
 
@@ -54,6 +56,8 @@ def fused_time(problem: Problem, config: GemmConfig, gpu: Hardware) -> float:
     is_crowded = problem.instructions or (problem.backward and fits_cluster)
     if exchange == "grid" and is_crowded and problem.k <= 1024:
         cycles *= 1.13  # Input tiles crowd L2, and so short a K loop cannot hide the mailboxes.
+    if exchange == "grid" and problem.instructions:
+        cycles *= _mailbox_slowdown(problem, config)
     if problem.backward and config.strips > 1 and problem.k <= 256:
         memory *= 1.04  # The second strip's inputs are not requested until the first has room.
     helpers = ((exchange == "grid") + problem.sums_columns) * _HELPER_LAUNCH
@@ -70,8 +74,21 @@ def fused_time(problem: Problem, config: GemmConfig, gpu: Hardware) -> float:
         helpers += 2 * _HELPER_LAUNCH + 3 * streaming_time(_operand_bytes(problem), gpu)
     arithmetic = cycles / _CYCLES_PER_MICROSECOND
     if problem.instructions:  # Its tiles' traffic overlaps the K loop less well.
-        return _GEMM_LAUNCH + 1.2 * _overlapped(arithmetic, memory, sharpness=4) + helpers
+        return (
+            _GEMM_LAUNCH
+            + SUSTAINED_SLOWDOWN * _overlapped(arithmetic, memory, sharpness=4)
+            + helpers
+        )
     return _GEMM_LAUNCH + _overlapped(arithmetic, memory) + helpers
+
+
+def _mailbox_slowdown(problem: Problem, config: GemmConfig) -> float:
+    """Peers wait for a ragged tile's masks, and ping-pong suffers most from a crowded L2."""
+    is_ragged = bool(problem.widths[0] % config.tile_n)
+    is_crowded = problem.input_bytes + problem.output_bytes >= 10
+    is_crowded |= 2 * problem.k * problem.weight_rows > 2 * _L2_BYTES // 3
+    is_crowded &= config.pingpong and not problem.sums_columns
+    return (1 + 0.04 * is_ragged) * (1 + 0.08 * is_crowded)
 
 
 def cublas_time(problem: Problem, gpu: Hardware) -> float:

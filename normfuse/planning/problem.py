@@ -76,6 +76,8 @@ class Unfused(NamedTuple):
     nbytes: int
     launches: int
     is_compiled: bool = False
+    is_region: bool = False
+    """It was found in a whole graph, so what Inductor would do with its neighbours is counted."""
 
 
 class AttentionProblem(NamedTuple):

@@ -5,7 +5,7 @@ from functools import lru_cache, partial
 
 from normfuse.kernels.sm90.attention.spec import check_cta_heads, cta_head_counts
 from normfuse.planning import heuristics, tuned
-from normfuse.planning.cost import cublas_time, unfused_time
+from normfuse.planning.cost import SUSTAINED_SLOWDOWN, cublas_time, unfused_time
 from normfuse.planning.hardware import Hardware
 from normfuse.planning.heuristics import Explanation
 from normfuse.planning.problem import AttentionProblem, Problem, Unfused
@@ -42,7 +42,7 @@ def plan_function(
     fused, split = function_times(gpu, problems, unfused)
     pays = heuristics.fusing_pays(problems[0], fused, split)
     if unfused.is_compiled:  # A close call goes to Inductor, which may also fuse its neighbours.
-        pays = fused <= 0.92 * split
+        pays = fused <= (0.99 if unfused.is_region else 0.92) * split
 
     def options(problem: Problem) -> list[GemmConfig | None]:
         return list(dict.fromkeys([None] * (not pays) + heuristics.shortlist(problem, gpu)))
@@ -66,8 +66,10 @@ def function_times(
 ) -> tuple[float, float]:
     """Returns the estimates for the fused route and the split one."""
     fused = sum(heuristics.estimate(problem, gpu) for problem in problems)
-    split = sum(cublas_time(problem, gpu) for problem in problems) + unfused_time(unfused, gpu)
-    return fused, split
+    gemms = sum(cublas_time(problem, gpu) for problem in problems)
+    if unfused.is_region:
+        gemms *= SUSTAINED_SLOWDOWN
+    return fused, gemms + unfused_time(unfused, gpu)
 
 
 def gemm_question(gpu: Hardware, dtype: str, problem: Problem) -> tuned.Question:

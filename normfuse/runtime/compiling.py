@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from normfuse.kernels.rowwise.spec import RowwiseSpec, UnfoldSpec
+from normfuse.kernels.rowwise.spec import FinishSumsSpec, RowwiseSpec, UnfoldSpec
 from normfuse.kernels.sm90.attention.spec import AttentionSpec, BackwardSpec
 from normfuse.kernels.sm90.gemm.spec import GemmSpec
 from normfuse.runtime.yields import add_yields
@@ -19,7 +19,9 @@ from normfuse.runtime.yields import add_yields
 if TYPE_CHECKING:
     from normfuse.kernels.common.toolchain import Toolchain
 
-Spec: TypeAlias = GemmSpec | AttentionSpec | BackwardSpec | RowwiseSpec | UnfoldSpec
+Spec: TypeAlias = (
+    GemmSpec | AttentionSpec | BackwardSpec | RowwiseSpec | UnfoldSpec | FinishSumsSpec
+)
 """It is a frozen dataclass of everything that is compiled into a kernel."""
 
 SYMBOL = "normfuse_kernel"

@@ -1,11 +1,11 @@
 """Pairs each kind of spec with its kernel. Importing this loads the DSL and all device code."""
 
-from normfuse.kernels.rowwise import unfold
+from normfuse.kernels.rowwise import finish_sums, unfold
 from normfuse.kernels.rowwise.base import RowwiseKernel
 from normfuse.kernels.rowwise.fold import FoldKernel
 from normfuse.kernels.rowwise.norm_backward import NormBackwardKernel
 from normfuse.kernels.rowwise.norm_forward import NormForwardKernel
-from normfuse.kernels.rowwise.spec import RowwiseSpec, UnfoldSpec
+from normfuse.kernels.rowwise.spec import FinishSumsSpec, RowwiseSpec, UnfoldSpec
 from normfuse.kernels.rowwise.tensors import FoldTensors, NormBackwardTensors, NormForwardTensors
 from normfuse.kernels.sm90.attention import signature as attention_signature
 from normfuse.kernels.sm90.attention.backward.kernel import AttentionBackward
@@ -40,4 +40,6 @@ def entry_point(spec: object) -> tuple[object, tuple[object, ...]]:
             return kernel, kernel.fake_arguments()
         case UnfoldSpec():
             return unfold.Unfold(), unfold.fake_arguments(spec)
+        case FinishSumsSpec():
+            return finish_sums.FinishSums(), finish_sums.fake_arguments(spec)
     raise TypeError(f"spec is a {type(spec).__name__}, which describes no kernel")

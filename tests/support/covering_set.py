@@ -237,6 +237,7 @@ def functions():
     ada_norm = partial(example, adaln, 64, 1024, 1024)
     yield function("adaLN", ada_norm)
     yield function("adaLN backward", ada_norm, "K=8,", True)
+    yield function("adaLN's sums", ada_norm, "finish_sums", True)
     yield function("RoPE", partial(example, qk_norm_rope, 8, 4096, 2048, 16, 8))
     for seed in (0, 3, 8, 17, 19, 23):
         yield function(f"random {seed}", lambda seed=seed: RandomFunction(seed).arguments)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from normfuse.compiler.graph import nodes
 from normfuse.compiler.patterns.rewrite import Rewrite
+from normfuse.compiler.patterns.rivals import rival_region
 from normfuse.compiler.patterns.stand_ins import StandInCall, call_on_stand_ins
 from normfuse.compiler.policy import FEWEST_ROWS
 from normfuse.launch.devices import hardware_of
@@ -42,6 +43,8 @@ def judge(rewrite: Rewrite, imagine_h100: bool) -> Verdict:
         return Verdict(route, math.inf, None)
 
     gpu, arrangements = hardware_of(call.device.index), _arrangements(call, rows)
+    if objection := rival_region(rewrite.candidate, rows, call.training, gpu):
+        return Verdict(route, 0, objection)
     theirs = sum(split_time(problem, gpu) for problem in arrangements[0])
     ours = min(sum(estimate(problem, gpu) for problem in each) for each in arrangements)
     source = nodes.origin(rewrite.candidate.norms[0].x)

@@ -91,13 +91,14 @@ class _Chooser:
         return x.device, x.dtype
 
     def best(self, gemm: Gemm) -> _Option | None:
-        """Where nothing pays, it returns the most inclusive option, for its reason."""
+        """Of options that save about as much, or nothing, it returns the most inclusive."""
         options = []
         for option in self._options(gemm):
             if self._policy.rewrite_all:
                 return option
             options.append(option)
-        return max(options, key=lambda each: each.saving.microseconds, default=None)
+        enough = 0.9 * max((each.saving.microseconds for each in options), default=0)
+        return next((each for each in options if each.saving.microseconds >= enough), None)
 
     def has_told_of(self, option: _Option) -> bool:
         """Each GEMM of a sum finds the same seed."""

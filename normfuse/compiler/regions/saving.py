@@ -15,6 +15,9 @@ from normfuse.planning.hardware import Hardware
 from normfuse.planning.problem import Problem, Unfused
 from normfuse.program.ir import Program, parse, serialize
 
+_PASSES_TO_MOVE_COLUMNS = 2.7
+"""Inductor's RoPE takes as long as so many more passes would, over every copy of a shared head."""
+
 
 class Saving(NamedTuple):
     microseconds: float
@@ -43,20 +46,28 @@ def _narrowed(program: Program, dtype: str) -> Program:
 
 
 def _unfused(cut: Cut, problem: Problem, shrinkage: int) -> Unfused:
-    seed, sums = cut.growth.seed, any(each.sums_rows for each in cut.members.values())
+    seed, sums = cut.growth.seed, sum(each.sums_rows for each in cut.members.values())
     products = {product.node for product in seed.products} | {seed.packed}
-    # Each product is read back. All but one term of a sum are also written in vain.
-    accesses = len(seed.products) + 2 * (len(seed.first.terms) - 1) + sums
-    nbytes = problem.rows * seed.first.width * (2 * accesses + problem.input_bytes)
+    # Each term of each product is read back, and so is a tile for each sum over rows.
+    accesses = len(seed.products) * len(seed.first.terms) + sums
+    elements = problem.rows * seed.first.width
+    nbytes = elements * (2 * accesses + problem.input_bytes)
+    widest = 2 * elements
     for node in cut.outputs:
         # A kernel that is left behind reads the value, which Inductor would have had in registers.
-        is_read_at_once = any(_is_left_behind(each, cut) for each in _outside_readers(node, cut))
-        is_needed = any(not _is_left_behind(each, cut) for each in _outside_readers(node, cut))
-        written = is_needed and (node not in products or len(seed.first.terms) > 1)
-        nbytes += aten.nbytes(node) // shrinkage * (written - is_read_at_once)
-    copies = (step for step in cut.region.steps if name_of(step) == "contiguous")
-    nbytes -= sum(4 * problem.rows * seed.first.width for _ in copies)
-    return Unfused(max(nbytes, 0), 1 + 2 * sums, is_compiled=True)
+        readers = _outside_readers(node, cut)
+        behind = [each for each in readers if _is_left_behind(each, cut)]
+        written = len(behind) < len(readers) and (node not in products or len(seed.first.terms) > 1)
+        nbytes += aten.nbytes(node) // shrinkage * (written - bool(behind))
+        widest = max([widest, *(2 * _elements(each) for each in behind)])
+    nbytes -= sum(elements for step in cut.region.steps if name_of(step) == "contiguous")
+    if cut.kernel.program.find("move"):
+        nbytes += int(_PASSES_TO_MOVE_COLUMNS * widest)
+    return Unfused(max(nbytes, 0), 1 + 2 * bool(sums), is_compiled=True, is_region=True)
+
+
+def _elements(node: Node) -> int:
+    return aten.nbytes(node) // aten.value(node).itemsize if aten.is_tensor(node) else 0
 
 
 def _outside_readers(node: Node, cut: Cut) -> list[Node]:

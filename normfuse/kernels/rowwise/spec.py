@@ -120,3 +120,11 @@ class UnfoldSpec:
 
     def __str__(self) -> str:
         return f"unfold (weights' gradients), {self.dtypes.weight}"
+
+
+@dataclass(frozen=True)
+class FinishSumsSpec:
+    count: int
+
+    def __str__(self) -> str:
+        return f"finish_sums, {self.count} at once"

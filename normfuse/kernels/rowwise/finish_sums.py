@@ -1,0 +1,69 @@
+"""Adds up the rows of all the workspaces that a GEMM has filled, in one launch and a fixed order.
+
+Each is `[samples, rows, columns]`. A block owns 32 columns of one sample.
+"""
+
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Float32, Int32
+from cutlass.cute.runtime import make_fake_stream, make_fake_tensor
+from cutlass.memory import SmemAllocator
+
+from normfuse.kernels.common.control import Variable, only_if, runtime_range
+from normfuse.kernels.rowwise.spec import FinishSumsSpec
+
+_WARPS = 16
+_ROWS_IN_FLIGHT = 16
+_SHARED_MEMORY_PERCENT = 14  # Left out, the DSL asks a driver, which may not be there.
+
+
+def fake_arguments(spec: FinishSumsSpec) -> tuple[object, ...]:
+    def fake(dimensions: int) -> cute.Tensor:
+        shape = tuple(cute.sym_int32() for _ in range(dimensions))
+        return make_fake_tensor(Float32, shape, tuple(cute.sym_int64() for _ in shape))
+
+    workspaces, sums = (tuple(fake(n) for _ in range(spec.count)) for n in (3, 2))
+    return workspaces[0], workspaces, sums, make_fake_stream(use_tvm_ffi_env_stream=True)
+
+
+class FinishSums:
+    @cute.jit(preprocess=False)
+    def __call__(self, on_device: cute.Tensor, workspaces: Any, sums: Any, stream: Any) -> None:
+        self.normfuse_finish_sums(workspaces, sums).launch(
+            grid=(sum(each.shape[0] * _column_blocks(each) for each in sums), 1, 1),
+            block=(32 * _WARPS, 1, 1),
+            min_blocks_per_mp=2,
+            preferred_smem_carveout=_SHARED_MEMORY_PERCENT,
+            stream=stream,
+        )
+
+    @cute.kernel(preprocess=False)
+    def normfuse_finish_sums(self, workspaces: Any, sums: Any) -> None:
+        shared = SmemAllocator().allocate_tensor(Float32, cute.make_layout((32, _WARPS)))
+        block = cute.arch.block_idx()[0]
+        for workspace, output in zip(workspaces, sums, strict=True):
+            across = _column_blocks(output)
+            with only_if((block >= 0) & (block < output.shape[0] * across)):
+                sample, left = block // across, block % across * 32
+                _finish(workspace[sample, None, None], output[sample, None], left, shared)
+            block -= output.shape[0] * across
+
+
+def _column_blocks(output: cute.Tensor) -> Int32:
+    return (output.shape[1] + 31) // 32
+
+
+def _finish(partial: cute.Tensor, output: cute.Tensor, left: Int32, shared: cute.Tensor) -> None:
+    (rows, columns), warp, lane = partial.shape, cute.arch.warp_idx(), cute.arch.lane_idx()
+    column, total = cutlass.min(left + lane, columns - 1), Variable(Float32(0))
+    for top in runtime_range(warp, rows, _WARPS * _ROWS_IN_FLIGHT):
+        batch = [top + index * _WARPS for index in range(_ROWS_IN_FLIGHT)]
+        loaded = [partial[cutlass.min(row, rows - 1), column] for row in batch]
+        for row, value in zip(batch, loaded, strict=True):
+            total.value += Float32(cutlass.select_(row < rows, value, Float32(0)))
+    shared[lane, warp] = total.value
+    cute.arch.sync_threads()
+    with only_if((warp == 0) & (left + lane < columns)):
+        output[column] = sum(shared[lane, index] for index in range(_WARPS))
