@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from normfuse.tools.timing import Contender
+from normfuse.tools.timing import Contender, device_times
 
 ADS_ROWS = 262144
 ADS_SHAPES = (256, 256), (512, 512), (1024, 512), (512, 1024), (1024, 1024)
@@ -38,7 +38,7 @@ class Trial:
     route: str
     agrees_with: str | None
     """The contender whose result `"normfuse"` must match."""
-    host_bound: bool = False
+    timer: Callable[[Mapping[str, Contender]], dict[str, float]] = device_times
     weighed: tuple[str, ...] = ()
     """The contenders whose peak memory is measured too, as `"name, MB"`."""
     exact: torch.Tensor | None = None

@@ -19,6 +19,7 @@ import torch
 import normfuse
 from benchmarks.architectures import ARCHITECTURES, Workload
 from benchmarks.case import Case, Target, Trial, speedup
+from normfuse.tools.timing import steady_times
 
 WORKLOADS = {
     "step": ("Llama-1B", "Llama-8B", "Qwen3-0.6B", "DiT"),
@@ -28,10 +29,19 @@ WORKLOADS = {
 COMPILERS = {
     "normfuse": {"backend": normfuse.backend},
     "torch.compile": {},
-    "max-autotune": {"mode": "max-autotune-no-cudagraphs"},
+    # This is "max-autotune-no-cudagraphs". Its cache would keep choices that were timed in a crowd.
+    "max-autotune": {
+        "options": {
+            "max_autotune": True,
+            "coordinate_descent_tuning": True,
+            "fx_graph_cache": False,
+        }
+    },
 }
 _HAS_LIGER = importlib.util.find_spec("liger_kernel") is not None
-_MATMUL = re.compile("gemm|nvjet|cutlass|cublas|xmma|fmha|flash|sdpa|wgrad|dgrad|fprop")
+_MATMUL = re.compile(
+    "gemm|nvjet|cutlass|cublas|xmma|fmha|flash|sdpa|wgrad|dgrad|fprop|cudnn::fusion"
+)
 
 
 def kernel_times(contender):
@@ -50,10 +60,9 @@ def is_matmul(kernel):
 
 
 def matmul_time(contender, times):
-    """A profiled call runs at other clocks than a timed one, so only the share is taken from it."""
-    kernels = kernel_times(contender)
-    share = sum(t for name, t in kernels if is_matmul(name)) / sum(t for _, t in kernels)
-    return {"matmul": share * times["torch.compile"]}
+    """A profiled call runs at higher clocks. Glue waits for memory, so its time carries over."""
+    glue = sum(time for name, time in kernel_times(contender) if not is_matmul(name))
+    return {"matmul": times["torch.compile"] - glue}
 
 
 def with_liger(model):
@@ -96,6 +105,7 @@ def compare(name, mode, compilers=COMPILERS):
         contenders,
         "backend",
         None if workload.drops_out else "torch.compile",
+        timer=steady_times,
         weighed=("normfuse", "torch.compile") * (mode != "inference"),
         exact=workload.first_sample_in_fp32(),
         derived=partial(matmul_time, contenders["torch.compile"]),

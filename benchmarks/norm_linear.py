@@ -19,6 +19,7 @@ from benchmarks.case import (
     torch_norm,
     within,
 )
+from normfuse.tools.timing import wall_times
 
 
 def lazy_norm(rows, k, width, norm, affine=False, dtype=torch.bfloat16, return_normed=False):
@@ -74,7 +75,7 @@ def decoding(rows, width, weighted):
         "eager": lambda _: F.linear(F.rms_norm(x, (width,), gain, 1e-5), weight),
     }
     plan = normfuse.explain(normfuse.norm_linear, x, weight, norm_weight=gain)
-    return Trial(contenders, str(plan), "eager", host_bound=True)
+    return Trial(contenders, str(plan), "eager", timer=wall_times)
 
 
 def cases():

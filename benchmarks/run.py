@@ -18,7 +18,6 @@ import torch._inductor.config
 from torch.utils._pytree import tree_leaves
 
 from benchmarks import models, report
-from normfuse.tools.timing import device_times, wall_times
 
 SUITES = (
     "linear_norm",
@@ -97,7 +96,7 @@ def judged(target, times, gpu):
 
 def measure(case, trial, gpu):
     check(trial)
-    times = (wall_times if trial.host_bound else device_times)(trial.contenders)
+    times = trial.timer(trial.contenders)
     times |= {f"{name}, MB": peak_megabytes(trial.contenders[name]) for name in trial.weighed}
     times |= trial.derived(times)
     figures = [judged(target, times, gpu) for target in case.targets]

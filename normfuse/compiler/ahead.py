@@ -1,4 +1,4 @@
-"""Finds the kernels that a graph will launch, so that they can be compiled side by side."""
+"""Finds the kernels that a graph will launch, so that they compile while Inductor does."""
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from normfuse.launch.start import recording
 from normfuse.ops.dispatch.pretending import RunningOn
 from normfuse.ops.dispatch.registration import implementations
 from normfuse.runtime.jit import Kernel
-from normfuse.runtime.workers import compile_in_parallel
+from normfuse.runtime.workers import compile_in_background
 
 
 def compile_kernels_of(graph: Graph) -> None:
@@ -21,7 +21,7 @@ def compile_kernels_of(graph: Graph) -> None:
             first, *_ = (each for each in tree_leaves(value(node)) if isinstance(each, Tensor))
             if not reason_for_torch(first.device, torch.bfloat16):
                 kernels += kernels_of(node, first.device)
-    compile_in_parallel(kernels)
+    compile_in_background(kernels)
 
 
 def kernels_of(call: Node, device: torch.device) -> list[Kernel]:

@@ -3,6 +3,7 @@
 import os
 import tempfile
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from pathlib import Path
 
 from normfuse.extend import registry
@@ -22,6 +23,7 @@ class Kernel:
     def unload(self) -> None:
         self._code: bytes | None = None
         self._launcher: Callable[..., None] | None = None
+        self._workers: dict[int, Future[None]] = {}  # By process, as a forked child has none.
 
     @property
     def code(self) -> bytes:
@@ -40,9 +42,13 @@ class Kernel:
 
     def may_be_built_elsewhere(self) -> bool:
         """Tells whether it is yet to be compiled, and has none of the user's code in it."""
-        if self._code is not None or registry.has_keys(repr(self.spec)):
+        if self._code is not None or self._workers or registry.has_keys(repr(self.spec)):
             return False
         return cache.is_missing_and_storable(cache_key(self.spec))
+
+    def expect(self, worker: Future[None]) -> None:
+        """Another process is putting it in the cache."""
+        self._workers[os.getpid()] = worker
 
     def run(self, *arguments: object) -> None:
         (self._launcher or self._load())(*arguments)
@@ -50,6 +56,8 @@ class Kernel:
     def _cached(self, build: Callable[[], bytes]) -> bytes:
         if not registry.may_be_saved(repr(self.spec)):
             return build()
+        if worker := self._workers.get(os.getpid()):
+            wait([worker])
         return cache.fetch(cache_key(self.spec), str(self.spec), build)
 
     def _load(self) -> Callable[..., None]:

@@ -12,6 +12,8 @@ from normfuse.compat.torch_private import keep_gpu_busy
 Contender = Callable[[int], object]
 """Takes the number of the call, with which it picks one of several copies of its inputs."""
 
+_Span = tuple[torch.cuda.Event, torch.cuda.Event]
+
 _CALLS_PER_SAMPLE = 4
 _CYCLES_PER_SECOND = 2e9
 _FEWEST_ROUNDS, _MOST_ROUNDS = 7, 17
@@ -32,18 +34,41 @@ def device_times(contenders: Mapping[str, Contender]) -> dict[str, float]:
         if turn >= _FEWEST_ROUNDS and time.perf_counter() > deadline:
             break
         keep_gpu_busy(int(_CYCLES_PER_SECOND * (1.5 * host_seconds + 0.003)))
-        spans = {}
-        for name in random.Random(turn).sample(names, len(names)):
-            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            start.record()
-            for call in range(_CALLS_PER_SAMPLE):
-                contenders[name](turn * _CALLS_PER_SAMPLE + call)
-            end.record()
-            spans[name] = start, end
+        order = random.Random(turn).sample(names, len(names))
+        spans = {name: _timed_sample(contenders[name], turn) for name in order}
         torch.cuda.synchronize()
-        for name, (start, end) in spans.items():
-            samples[name].append(1000 * start.elapsed_time(end) / _CALLS_PER_SAMPLE)
+        for name, span in spans.items():
+            samples[name].append(_microseconds(span))
     return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def steady_times(contenders: Mapping[str, Contender], rounds: int = 12) -> dict[str, float]:
+    """Returns median microseconds per call, for calls so long that the GPU never waits.
+
+    After a pause, whichever contender came first would run at higher clocks. So there is none, the
+    first round is not counted, and the order rotates.
+    """
+    names = list(contenders)
+    spans: dict[str, list[_Span]] = {name: [] for name in names}
+    for turn in range(1 + rounds):
+        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+            spans[name].append(_timed_sample(contenders[name], turn))
+    torch.cuda.synchronize()
+    return {name: statistics.median(map(_microseconds, each[1:])) for name, each in spans.items()}
+
+
+def _timed_sample(contender: Contender, turn: int) -> _Span:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    for call in range(_CALLS_PER_SAMPLE):
+        contender(turn * _CALLS_PER_SAMPLE + call)
+    end.record()
+    return start, end
+
+
+def _microseconds(span: _Span) -> float:
+    start, end = span
+    return 1000 * float(start.elapsed_time(end)) / _CALLS_PER_SAMPLE
 
 
 def _host_seconds(contender: Contender) -> float:

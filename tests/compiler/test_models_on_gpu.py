@@ -48,25 +48,26 @@ CASES = [(name, mode) for mode, names in WORKLOADS.items() for name in names]
 CASES += ("Gemma 3", "step"), ("ViT", "AMP step"), ("T5", "step"), ("LoRA", "step")
 
 
-def halved(workload):
-    """Several tests share the GPU's memory."""
-    workload.inputs = {name: each[: len(each) // 2] for name, each in workload.inputs.items()}
-    return workload
-
-
 def in_fp32(workload):
-    exact = copy.copy(workload)
+    """It takes a few samples at a time, as several tests share the GPU's memory."""
+    exact, parts = copy.copy(workload), []
     exact.model, exact.is_mixed = copy.deepcopy(workload.model).float(), False
-    exact.inputs = workload.samples_in_fp32(slice(None))
-    exact.incoming = None if workload.incoming is None else workload.incoming.float()
-    return exact.run(exact.model)
+    gradients = None
+    for samples in torch.arange(len(next(iter(workload.inputs.values())))).chunk(8):
+        exact.inputs = workload.samples_in_fp32(samples)
+        exact.incoming = workload.incoming[samples].float() if workload.is_training else None
+        out, *found = exact.run(exact.model)
+        parts.append(out)
+        gradients = list(map(torch.add, gradients, found)) if gradients else found
+    return [torch.cat(parts), *gradients]
 
 
 @pytest.mark.parametrize(("name", "mode"), CASES)
 def test_outputs_and_gradients_are_as_close_to_fp32_as_inductors(name, mode):
     torch.compiler.reset()
-    workload = halved(Workload((ARCHITECTURES | OTHERS)[name], mode))
-    workload.model.eval()  # Each compiler would draw its own dropout.
+    workload = Workload((ARCHITECTURES | OTHERS)[name], mode)
+    if workload.drops_out:
+        workload.model.eval()  # Each compiler would draw its own dropout.
     for key, parameter in workload.model.named_parameters():
         if "lora_" in key:
             parameter.data = parameter.data.float()  # As peft has them.

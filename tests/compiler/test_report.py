@@ -130,3 +130,40 @@ def test_it_says_why_a_neighbour_or_a_region_stays_with_inductor():
         assert any("`amax`" in reason and "across rows" in reason for reason in region.left_out)
         (region,) = on_meta(Mlp(768), 100, 768).regions
         assert not region.fused and region.reason == "100 rows are too few"
+
+
+class Rivalry(nn.Module):
+    def __init__(self, form):
+        super().__init__()
+        self.down, self.up, self.form = nn.Linear(1024, 1024), nn.Linear(1024, 1024), form
+        self.norm, self.gain = nn.RMSNorm(1024), nn.Parameter(torch.ones(1024))
+
+    def forward(self, x):
+        return self.form(self, x)
+
+
+def rotated_heads(layers, x):
+    q = layers.up(layers.norm(x + layers.down(x))).unflatten(-1, (8, 128))
+    return 0.8 * q + 0.6 * torch.cat([-q[..., 64:], q[..., :64]], -1)
+
+
+def scaled_branch(layers, x):
+    return layers.up(layers.norm(x + layers.gain * layers.down(x))).relu()
+
+
+def sandwich(layers, x):
+    return layers.up(nn.functional.rms_norm(x + layers.norm(layers.down(x)), (1024,))).relu()
+
+
+@pytest.mark.parametrize(
+    ("form", "reason"),
+    [
+        (rotated_heads, "regions can take what follows"),
+        (scaled_branch, "the region of the linear layer before it"),
+        (sandwich, "a region can take the next norm too"),
+    ],
+)
+def test_a_pattern_leaves_a_gemm_to_a_region_that_takes_more(form, reason):
+    report = on_meta(Rivalry(form), 65536, 1024)
+    assert not any(norm.rewritten for norm in report.norms) and reason in report.norms[0].reason
+    assert {r.name for r in report.regions if r.fused and r.graph == "forward"} == {"down", "up"}

@@ -5,6 +5,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import normfuse
+from examples import epilogues
 from normfuse.kernels.sm90.gemm.spec import GemmSpec
 from normfuse.launch.devices import hardware_of
 from tests.support import fusions, harness
@@ -30,9 +31,16 @@ def own_fusion_call(device):
     return normfuse.gemm, fusions.centre_inputs(device)
 
 
+def summing_call(device):
+    return normfuse.gemm, epilogues.make_arguments(
+        epilogues.layer_norm_backward, device, 5000, 64, 256
+    )
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "make_call", [wide_call, own_fusion_call, norm_linear_call, chain_call, attention_call]
+    "make_call",
+    [wide_call, own_fusion_call, summing_call, norm_linear_call, chain_call, attention_call],
 )
 def test_each_launch_goes_to_its_tensors_device_and_then_restores_the_current(make_call, tmp_path):
     op, arguments = make_call("cpu")

@@ -1,6 +1,8 @@
 """Lets a backward region write over the saved tensors that it is the last to read.
 
 Inductor's own kernels do so. Without it, a gated pair's backward would raise the peak of memory.
+A region with one output tile does not, and is left alone: Inductor takes an input for free once it
+is written over, and may then choose a worse order for the graph.
 """
 
 import math
@@ -54,7 +56,7 @@ def _spent_inputs(call: Node, donated: set[Node]) -> dict[int, Node]:
     """
     given: Any = Arguments(*call.args)  # type: ignore[arg-type]
     program = parse(given.program)
-    if len(rounds_of(program)) > 1:
+    if len(program.find("store")) < 2 or len(rounds_of(program)) > 1:
         return {}
     kinds = (program.nodes[index].op for index in program.tensors)
     others = [node for node, kind in zip(given.tensors, kinds, strict=True) if kind != "tile"]
