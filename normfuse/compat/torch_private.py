@@ -63,6 +63,11 @@ def on_real_tensors() -> Iterator[None]:
         yield
 
 
+def with_torch_functions() -> AbstractContextManager[object]:
+    """Inside `on_real_tensors`, it lets a function mode of our own work."""
+    return torch._C._EnableTorchFunction()  # type: ignore[attr-defined, no-any-return]
+
+
 @contextmanager
 def on_fake_tensors(like: Tensor | None) -> Iterator[None]:
     """Suspends whatever is tracing, and fakes the ops. `like` has the symbolic sizes, if any."""

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node, map_arg
 
-from normfuse.compat.torch_private import on_real_tensors, tree_leaves
+from normfuse.compat.torch_private import on_real_tensors, tree_leaves, with_torch_functions
 from normfuse.compiler.regions.aten import typical, value
 from normfuse.launch.devices import reason_for_torch
 from normfuse.launch.start import recording
@@ -28,7 +28,7 @@ def kernels_of(call: Node, device: torch.device) -> list[Kernel]:
     """Runs one of our ops without data, at the sizes that are being compiled."""
     with on_real_tensors(), torch.no_grad(), recording(dry=True) as launches:
         args, kwargs = map_arg((call.args, call.kwargs), _without_data)  # type: ignore[arg-type]
-        with RunningOn(device):
+        with with_torch_functions(), RunningOn(device):
             call.target(*args, **kwargs)  # type: ignore[operator]
     return [launch.kernel for launch in launches]
 

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 import normfuse
+from normfuse.runtime import compiling
 from tests.support import regions
 from tests.support.compiling import REWRITE_ALL, assert_same, results
 from tests.support.harness import assert_accurate
@@ -208,6 +209,18 @@ def test_small_calls_do_not_leave_large_ones_unfused(device, programs):
         assert_same(found, expected, 0.02)
         fused.append(len(programs()) - before)
     assert fused == [0, 0, 0, 2, 2, 0]
+
+
+@ON_GPU
+def test_workers_compile_all_of_a_graphs_kernels(device, programs, cache_folder, monkeypatch):
+    monkeypatch.setattr(compiling, "compile_object", pytest.fail)
+    model = nn.Sequential(nn.Linear(64, 64), nn.RMSNorm(64), nn.Linear(64, 64), nn.ReLU(), Mlp())
+    inputs = {"input": torch.randn(8192, 64, device=device, dtype=torch.bfloat16)}
+    compiled = torch.compile(model.to(inputs["input"]), backend="normfuse", options=REWRITE_ALL)
+    with torch.compiler.config.patch(force_disable_caches=True):
+        found, expected = (results(m, inputs, model.parameters()) for m in (compiled, model))
+    assert_same(found, expected, 0.1)
+    assert len(programs()) >= 2
 
 
 @ON_GPU

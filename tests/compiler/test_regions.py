@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from normfuse.compiler.ahead import kernels_of
+from normfuse.launch.devices import IMAGINED_H100
 from normfuse.program.ir import parse
 from tests.support import regions
 from tests.support.compiling import assert_same, results
@@ -151,3 +153,10 @@ def test_any_tangle_of_gemms_and_glue_keeps_its_values(seed, programs):
         return values[-1], *(values[index] for index in shown)
 
     assert absorbed(layer, inputs_for(layer), 1e-3).calls
+
+
+def test_a_graphs_kernels_are_known_before_it_runs():
+    inputs = inputs_for(regions.gelu_mlp, dtype=torch.bfloat16)
+    calls = absorbed(regions.gelu_mlp, inputs, 0.03).calls
+    found = [[str(kernel.spec) for kernel in kernels_of(call, IMAGINED_H100)] for call in calls]
+    assert [len(each) for each in found] == [1, 2] and "finish_sums" in found[1][1]

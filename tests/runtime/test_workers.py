@@ -7,9 +7,15 @@ import torch
 
 import normfuse
 from examples import epilogues
+from normfuse.compat.torch_private import before_lowering
+from normfuse.compiler.ahead import kernels_of
 from normfuse.kernels.rowwise.spec import FinishSumsSpec
+from normfuse.launch.devices import IMAGINED_H100
+from normfuse.ops.dispatch.registration import implementations
 from normfuse.runtime import cache, compiling, jit, workers
 from tests.support import harness
+from tests.support.calls import each_op
+from tests.support.compiling import results
 from tests.support.planning import planned_specs
 
 pytestmark = pytest.mark.slow
@@ -38,3 +44,17 @@ def test_a_kernel_whose_worker_fails_is_built_here(cache_folder, monkeypatch):
     kernel = jit.kernel(FinishSumsSpec(1))
     workers.compile_in_background([kernel])
     assert kernel.code and len(list(cache.entries())) == 1
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@each_op
+def test_the_kernels_of_any_op_are_found_in_its_graphs(make_call, dynamic):
+    found, (op, arguments) = [], make_call("cpu")
+
+    def visit(module, _):
+        calls = [node for node in module.graph.nodes if node.target in implementations]
+        found.extend(kernels_of(call, IMAGINED_H100) for call in calls)
+
+    torch.compiler.reset()
+    results(torch.compile(op, backend=before_lowering(visit), dynamic=dynamic), arguments)
+    assert len(found) >= 2 and all(found)
