@@ -9,9 +9,10 @@ from normfuse.ops.dispatch import replay
 from normfuse.planning import tuned
 from normfuse.runtime import jit
 
-pytest.register_assert_rewrite("tests.support.harness", "tests.support.function_checks")
+pytest.register_assert_rewrite("tests.support.harness", "tests.support.programs.function_checks")
 
-from tests.support import harness, tile_machine  # noqa: E402
+from tests.support import harness  # noqa: E402
+from tests.support.programs import tile_machine  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

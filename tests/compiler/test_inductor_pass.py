@@ -11,10 +11,10 @@ from torch.utils.checkpoint import checkpoint
 
 import normfuse
 from normfuse.runtime import compiling
-from tests.support import regions
 from tests.support.compiling import REWRITE_ALL, assert_same, results
 from tests.support.harness import assert_accurate
-from tests.support.regions import LAYERS, dropped, inputs_for, packed_swiglu, swiglu
+from tests.support.programs import regions
+from tests.support.programs.regions import LAYERS, dropped, inputs_for, packed_swiglu, swiglu
 
 pytestmark = pytest.mark.slow
 PASS = "post_grad_custom_pre_pass"

@@ -10,9 +10,9 @@ from torch import nn
 from normfuse.compiler.ahead import kernels_of
 from normfuse.launch.devices import IMAGINED_H100
 from normfuse.program.ir import parse
-from tests.support import regions
 from tests.support.compiling import assert_same, results
-from tests.support.regions import LAYERS, WIDTH, Absorber, inputs_for
+from tests.support.programs import regions
+from tests.support.programs.regions import LAYERS, WIDTH, Absorber, inputs_for
 
 QUICK = regions.swiglu, regions.packed_swiglu, regions.ada_norm
 EVERY_LAYER = [

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 
 import normfuse
-from tests.support.function_checks import check_exactly
-from tests.support.functions import FUNCTIONS, arguments_for, heads, plainly
+from tests.support.programs.function_checks import check_exactly
+from tests.support.programs.functions import FUNCTIONS, arguments_for, heads, plainly
 
 
 def inputs(function, dtype=torch.float32):

@@ -15,7 +15,7 @@ from normfuse.planning.hardware import H100
 from normfuse.planning.problem import Problem
 from tests.support import harness
 from tests.support.planning import forced_plan, planned_specs
-from tests.support.random_functions import RandomFunction
+from tests.support.programs.random_functions import RandomFunction
 
 # What an epilogue reads and writes for each element.
 FORWARD_BYTES = {"affine": (0, 2), "residual": (2, 4), "fp32": (8, 6)}

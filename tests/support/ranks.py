@@ -38,12 +38,21 @@ class Fused(nn.Module):
         return self.norms(self.down(hidden, x))
 
 
+class Layers(nn.Sequential):
+    def forward(self, x):
+        """Dynamo would not start in torch's own."""
+        for layer in self:
+            x = layer(x)
+        return x
+
+
 def plain():
-    return nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 8), nn.GELU())
+    return Layers(nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 8), nn.GELU())
 
 
 def unnormed():
-    return nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 8))
+    """It is large enough for DDP to cut its graph in two."""
+    return Layers(nn.Linear(8, 1024), nn.GELU(), nn.Linear(1024, 512), nn.GELU(), nn.Linear(512, 8))
 
 
 def whole(tensor):
@@ -66,11 +75,11 @@ def trains_like_one_process(build, wrap, dtype=F64):
     torch.testing.assert_close(list(map(whole, shared.parameters())), list(alone.parameters()))
 
 
-def trains_with_regions(wrap):
+def trains_with(op, calls, *arguments):
+    torch.compiler.reset()
     with torch.profiler.profile() as profile:
-        trains_like_one_process(unnormed, wrap, torch.float32)
-    calls = [event.name for event in profile.events()]
-    assert sum(name.startswith("normfuse::gemm_region") for name in calls) >= 2 * 3
+        trains_like_one_process(*arguments)
+    assert sum(event.name == f"normfuse::{op}" for event in profile.events()) >= calls
 
 
 def sharded(model, mesh):
@@ -154,18 +163,20 @@ def checks(mesh):
     def compiled(model):
         return torch.compile(model, backend="normfuse", options=REWRITE_ALL)
 
+    def replicated(model):
+        return compiled(ddp(model))
+
+    def cut(model):
+        return fully_shard(compiled(model), mesh=mesh)
+
     ddp = nn.parallel.DistributedDataParallel
     return {
         "DDP": lambda: trains_like_one_process(Fused, ddp),
         "FSDP2": lambda: trains_like_one_process(Fused, lambda m: sharded(m, mesh)),
-        "DDP, backend": lambda: trains_like_one_process(plain, lambda m: compiled(ddp(m))),
-        "FSDP2, backend": lambda: trains_like_one_process(
-            plain, lambda m: fully_shard(compiled(m), mesh=mesh)
-        ),
-        "DDP, regions": lambda: trains_with_regions(lambda m: compiled(ddp(m))),
-        "FSDP2, regions": lambda: trains_with_regions(
-            lambda m: fully_shard(compiled(m), mesh=mesh)
-        ),
+        "DDP, patterns": lambda: trains_with("linear_norm_linear", 3, plain, replicated),
+        "FSDP2, patterns": lambda: trains_with("linear_norm_linear", 3, plain, cut),
+        "DDP, regions": lambda: trains_with("gemm_region", 9, unnormed, replicated, torch.float32),
+        "FSDP2, regions": lambda: trains_with("gemm_region", 9, unnormed, cut, torch.float32),
         "a mixture": lambda: refuses_a_mixture(mesh),
     } | {
         name: lambda case=case: computes_like_one_process(mesh, *case)

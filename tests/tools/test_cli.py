@@ -131,9 +131,8 @@ def test_precompile_takes_a_module_and_leaves_no_trace(folder):
     kernels = normfuse.precompile(layer, x)
     assert any("NormBackward" in kernel.description for kernel in kernels)
     assert not harness.launches and layer.linear.weight.grad is None
-    assert (
-        normfuse.explain(normfuse.norm_linear, x.to("meta"), layer.linear.weight).route == "torch"
-    )
+    assert normfuse.explain(normfuse.norm_linear, x, x).route == "torch"
+    assert normfuse.explain(normfuse.norm_linear, x.to("meta"), x.to("meta")).route == "fused"
     shutil.rmtree(folder)
     assert normfuse.precompile(layer, x) == kernels and len(list(cache.entries())) == len(kernels)
 

@@ -9,7 +9,8 @@ import math
 import operator
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from types import SimpleNamespace
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -27,7 +28,7 @@ from normfuse.compiler.graph.sizes import Sizes
 from normfuse.compiler.regions import aten
 from normfuse.compiler.regions.aten import value
 from normfuse.extend.tracing.placement import same, same_shape
-from normfuse.ops.functions.region_op import Arguments, gemm_region, gemm_region_into
+from normfuse.ops.functions.region_op import gemm_region, gemm_region_into
 from normfuse.program.ir import parse
 from normfuse.program.staging import rounds_of
 
@@ -54,7 +55,7 @@ def _spent_inputs(call: Node, donated: set[Node]) -> dict[int, Node]:
     In a single round, a warp reads a chunk of every input before it writes that chunk of any
     output. So an output is safe wherever it lies exactly on an input tile.
     """
-    given: Any = Arguments(*call.args)  # type: ignore[arg-type]
+    given = SimpleNamespace(**dict(zip(gemm_region.layout.names, call.args, strict=True)))
     program = parse(given.program)
     if len(program.find("store")) < 2 or len(rounds_of(program)) > 1:
         return {}
@@ -78,7 +79,7 @@ def _spent_inputs(call: Node, donated: set[Node]) -> dict[int, Node]:
 def _lies_on(result: Tensor, saved: Tensor, tiles: list[Tensor]) -> bool:
     def is_part(tile: Tensor) -> bool:
         rows, width = tile.shape
-        offset: Any = tile.storage_offset() - saved.storage_offset()
+        offset = cast(int, tile.storage_offset() - saved.storage_offset())
         is_aligned = any(same(offset, left) for left in range(0, int(result.shape[1]), int(width)))
         return (
             same(rows, result.shape[0])
@@ -107,8 +108,8 @@ def _write_over(call: Node, spent: dict[int, Node], sizes: Sizes) -> None:
     """Inductor makes the write in place, because the graph ends by copying it to the input."""
     graph, (like, *_) = call.graph, value(call)
 
-    def emit(target: Callable[..., object], *args: Any, **kwargs: Any) -> Node:
-        node = graph.call_function(target, args, kwargs)
+    def emit(target: Callable[..., object], *args: object, **kwargs: object) -> Node:
+        node = graph.call_function(target, args, kwargs)  # type: ignore[arg-type]
         fake_args, fake_kwargs = map_arg((args, kwargs), value)  # type: ignore[type-var]
         with on_fake_tensors(like), without_new_guards(like):
             node.meta = call.meta | {"val": target(*fake_args, **fake_kwargs)}

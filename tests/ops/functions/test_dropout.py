@@ -12,8 +12,8 @@ import normfuse
 from examples import epilogues
 from normfuse.protocol.philox import philox
 from normfuse.reference import random_bits
-from tests.support.function_checks import check_accuracy, results
-from tests.support.functions import arguments_for
+from tests.support.programs.function_checks import check_accuracy, results
+from tests.support.programs.functions import arguments_for
 
 
 def dropped(p, chance=0.25):

@@ -15,8 +15,8 @@ from examples import adaln, qk_norm_rope
 from normfuse import GemmConfig
 from normfuse.runtime import jit
 from tests.support import harness
-from tests.support.function_checks import check_accuracy, check_exactly, results
-from tests.support.functions import FUNCTIONS, arguments_for, plainly
+from tests.support.programs.function_checks import check_accuracy, check_exactly, results
+from tests.support.programs.functions import FUNCTIONS, arguments_for, plainly
 
 COMPILED = (
     *("broadcasts", "transformers' RoPE", "adaLN backward", "a loss", "in place", "a dict"),

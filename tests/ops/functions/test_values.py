@@ -11,9 +11,9 @@ import normfuse
 from examples import adaln, epilogues, qk_norm_rope
 from normfuse import GemmConfig
 from tests.support import harness
-from tests.support.function_checks import check_accuracy, check_exactly, results
-from tests.support.functions import FUNCTIONS, arguments_for, plainly, quantize
-from tests.support.random_functions import RandomFunction
+from tests.support.programs.function_checks import check_accuracy, check_exactly, results
+from tests.support.programs.functions import FUNCTIONS, arguments_for, plainly, quantize
+from tests.support.programs.random_functions import RandomFunction
 
 ON_GPU = pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])
 EXAMPLES = {

@@ -5,7 +5,7 @@ from torch.utils._pytree import tree_map_only
 
 import normfuse
 from tests.support import harness
-from tests.support.functions import plainly
+from tests.support.programs.functions import plainly
 
 
 def results(call, arguments, dtype=None, trains=True, frozen=("fixed",), losses=None, draws=1):
