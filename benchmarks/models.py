@@ -6,6 +6,7 @@ its time is *glue*.
 
 import copy
 import importlib.util
+import math
 import os
 import re
 import subprocess
@@ -19,7 +20,7 @@ import torch
 import normfuse
 from benchmarks.architectures import ARCHITECTURES, Workload
 from benchmarks.case import Case, Target, Trial, speedup
-from normfuse.tools.timing import steady_times
+from normfuse.tools.timing import model_times
 
 WORKLOADS = {
     "step": ("Llama-1B", "Llama-8B", "Qwen3-0.6B", "DiT"),
@@ -65,6 +66,11 @@ def matmul_time(contender, times):
     return {"matmul": times["torch.compile"] - glue}
 
 
+def in_a_loop_and_on_the_device(contenders):
+    looped = model_times(contenders, backlog=False)
+    return model_times(contenders, backlog=True) | {f"loop, {n}": t for n, t in looped.items()}
+
+
 def with_liger(model):
     """Liger's own patch would change the classes, and so the other contenders too."""
     from liger_kernel.transformers import LigerRMSNorm, LigerSwiGLUMLP, liger_rotary_pos_emb
@@ -105,7 +111,7 @@ def compare(name, mode, compilers=COMPILERS):
         contenders,
         "backend",
         None if workload.drops_out else "torch.compile",
-        timer=steady_times,
+        timer=in_a_loop_and_on_the_device,
         weighed=("normfuse", "torch.compile") * (mode != "inference"),
         exact=workload.first_sample_in_fp32(),
         derived=partial(matmul_time, contenders["torch.compile"]),
@@ -115,6 +121,13 @@ def compare(name, mode, compilers=COMPILERS):
 def glue_removed(times):
     theirs = times["torch.compile"]
     return (theirs - times["normfuse"]) / (theirs - times["matmul"])
+
+
+def _speedup_in_a_loop(over):
+    def compute(times):
+        return times.get(f"loop, {over}", math.nan) / times["loop, normfuse"]
+
+    return Target(f"× {over} in a loop", compute, None if over == "max-autotune" else 1)
 
 
 def _memory_ratio(times):
@@ -127,6 +140,7 @@ def cases():
             least = 0.3 if mode == "inference" else None if name == "Llama-8B" else 0.15
             targets = [Target("glue removed", glue_removed, least)]
             targets += speedup("torch.compile", 1), speedup("max-autotune", None)
+            targets += map(_speedup_in_a_loop, ("torch.compile", "max-autotune", "Liger"))
             if mode != "inference":
                 memory = Target("× the memory", _memory_ratio, 1.02, is_ceiling=True)
                 targets += speedup("Liger", 1), memory

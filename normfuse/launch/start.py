@@ -30,11 +30,14 @@ def launch(kernel: Kernel, *arguments: object) -> None:
 
 
 @contextmanager
-def recording(dry: bool = False) -> Iterator[list[Launch]]:
-    """Lists this thread's launches. A `dry` run leaves them undone, and so compiles nothing."""
+def recording(dry: bool = False, private: bool = False) -> Iterator[list[Launch]]:
+    """Lists this thread's launches. A `dry` run leaves them undone, and so compiles nothing.
+
+    The recordings around a `private` one do not see them.
+    """
     outer = _recordings.stack
     launches: list[Launch] = []
-    _recordings.stack = *outer, (launches, dry)
+    _recordings.stack = *(() if private else outer), (launches, dry)
     try:
         yield launches
     finally:

@@ -17,6 +17,7 @@ _Span = tuple[torch.cuda.Event, torch.cuda.Event]
 _CALLS_PER_SAMPLE = 4
 _CYCLES_PER_SECOND = 2e9
 _FEWEST_ROUNDS, _MOST_ROUNDS = 7, 17
+_MODEL_ROUNDS = 12
 _ENOUGH_SECONDS = 0.5
 
 
@@ -35,40 +36,45 @@ def device_times(contenders: Mapping[str, Contender]) -> dict[str, float]:
             break
         keep_gpu_busy(int(_CYCLES_PER_SECOND * (1.5 * host_seconds + 0.003)))
         order = random.Random(turn).sample(names, len(names))
-        spans = {name: _timed_sample(contenders[name], turn) for name in order}
+        spans = {name: _timed_sample(contenders[name], turn, _CALLS_PER_SAMPLE) for name in order}
         torch.cuda.synchronize()
         for name, span in spans.items():
-            samples[name].append(_microseconds(span))
+            samples[name].append(_microseconds(span) / _CALLS_PER_SAMPLE)
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
-def steady_times(contenders: Mapping[str, Contender], rounds: int = 12) -> dict[str, float]:
-    """Returns median microseconds per call, for calls so long that the GPU never waits.
+def model_times(contenders: Mapping[str, Contender], backlog: bool) -> dict[str, float]:
+    """Returns median microseconds per call, for calls of hundreds of kernels.
 
-    After a pause, whichever contender came first would run at higher clocks. So there is none, the
-    first round is not counted, and the order rotates.
+    With a `backlog` the host's time stays out. A sample is then one call, as the queue holds few.
+    Without one it is a plain loop, at the clocks that last. The order rotates, because whichever
+    contender follows a pause runs at higher ones.
     """
-    names = list(contenders)
+    names, calls = list(contenders), 1 if backlog else _CALLS_PER_SAMPLE
+    host_seconds = sum(map(_host_seconds, contenders.values()))
     spans: dict[str, list[_Span]] = {name: [] for name in names}
-    for turn in range(1 + rounds):
+    for turn in range(1 + _MODEL_ROUNDS):
+        if backlog:
+            torch.cuda.synchronize()
+            keep_gpu_busy(int(_CYCLES_PER_SECOND * 1.5 * host_seconds))
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
-            spans[name].append(_timed_sample(contenders[name], turn))
+            spans[name].append(_timed_sample(contenders[name], turn, calls))
     torch.cuda.synchronize()
-    return {name: statistics.median(map(_microseconds, each[1:])) for name, each in spans.items()}
+    return {n: statistics.median(map(_microseconds, own[1:])) / calls for n, own in spans.items()}
 
 
-def _timed_sample(contender: Contender, turn: int) -> _Span:
+def _timed_sample(contender: Contender, turn: int, calls: int) -> _Span:
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     start.record()
-    for call in range(_CALLS_PER_SAMPLE):
-        contender(turn * _CALLS_PER_SAMPLE + call)
+    for call in range(calls):
+        contender(turn * calls + call)
     end.record()
     return start, end
 
 
 def _microseconds(span: _Span) -> float:
     start, end = span
-    return 1000 * float(start.elapsed_time(end)) / _CALLS_PER_SAMPLE
+    return 1000 * float(start.elapsed_time(end))
 
 
 def _host_seconds(contender: Contender) -> float:

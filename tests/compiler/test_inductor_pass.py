@@ -233,3 +233,28 @@ def test_a_promised_range_of_rows_is_not_narrowed(device, programs):
         for rows in (x, x[:7].clone()):
             assert_same([compiled(rows)], [model(rows)], 0.02)
     assert len(programs()) == 2
+
+
+def dropped_twice(x, square, gain, shift, vector):
+    """As in GPT-2. A stream stays as it was wherever its branch was dropped."""
+    return two_branches(x, square, gain, shift, vector, [lambda y: F.dropout(y, 0.25)] * 2)
+
+
+def two_branches(x, square, gain, shift, vector, drops):
+    streams, h = [x], x
+    for drop in drops:
+        streams.append(streams[-1] + drop(F.linear(h, square / 8, vector.abs() + 2)))
+        h = F.layer_norm(streams[-1], gain.shape, gain / 2, shift / 2)
+    return F.linear(h, square), *streams[1:]
+
+
+def test_norms_behind_dropout_get_the_gradients_of_their_own_masks(device, programs):
+    inputs = inputs_on(device, dropped_twice, 8, 50)
+    found = results(with_pass(dropped_twice), inputs)
+    _, first, second, *_ = found
+    masks = first != inputs["x"], second != first
+    assert abs((masks[0] & masks[1]).float().mean() - 0.75**2) < 0.02
+    drops = [lambda y, keep=keep: y * keep / 0.75 for keep in masks]
+    expected = results(lambda **given: two_branches(**given, drops=drops), inputs)
+    assert_same(found, expected, 0.02 if device == "cuda" else 1e-4)
+    assert sum(bool(each.find("keep") and each.find("variance")) for each in programs()) == 2

@@ -138,13 +138,22 @@ class _Emitter:
         target: Any = _RENAMED.get(step.target, step.target)
         return self._call(target, *args, **kwargs)
 
-    def _kernel(self, _: Node, numbers: list[int], *operands: object) -> Node:
+    def _kernel(
+        self, _: Node, numbers: list[int], text: str, tensors: list[Node], *rest: object
+    ) -> Node:
         products = [self._cut.growth.seed.products[number] for number in numbers]
         xs = [gemm.x for gemm in products[0].terms]
         weights = [weight for product in products for weight in self._weights(product)]
         order = [place for group in self._groups for place in group]
         counts = list(map(len, self._groups))
-        return self._call(gemm_region.overload, xs, weights, *operands, order, counts)
+        tensors = list(map(self._written_out, tensors))
+        return self._call(gemm_region.overload, xs, weights, text, tensors, *rest, order, counts)
+
+    def _written_out(self, node: Node) -> Node:
+        """Every launch would have to copy a vector that is one number, broadcast."""
+        if value(node).dim() == 1 and same(value(node).stride(0), 0):
+            return self._call(aten.clone.default, node, memory_format=torch.contiguous_format)
+        return node
 
     def _weights(self, product: Product) -> list[Node]:
         weights = [self._call(aten.permute.default, gemm.right, [1, 0]) for gemm in product.terms]

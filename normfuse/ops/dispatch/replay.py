@@ -5,8 +5,8 @@ call with the same shapes, strides, alignments and options then only allocates a
 """
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, TypeVar, cast
+from collections.abc import Callable, Hashable
+from typing import NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -14,7 +14,8 @@ from torch import Tensor
 from normfuse.compat.torch_private import tree_leaves
 from normfuse.launch.devices import allotment, reason_for_torch
 from normfuse.launch.start import Launch, launch, recording
-from normfuse.ops.dispatch.registration import PLAIN_TENSORS, any_needs_grad, is_unobserved
+from normfuse.ops.dispatch.registration import any_needs_grad, is_unobserved
+from normfuse.ops.dispatch.templates import Slot, Template, signature_of, template_of
 from normfuse.planning import tuned
 from normfuse.runtime.jit import Kernel
 
@@ -22,39 +23,15 @@ Op = TypeVar("Op", bound=Callable[..., object])
 
 _LARGEST_INPUT = 1 << 21
 _MOST_REMEMBERED = 1024
-_OPTION_TYPES = frozenset((type(None), bool, int, float, str, torch.dtype))
 
 _replays: dict[Hashable, "_Replay | None"] = {}
 
 
-class _Slot(NamedTuple):
-    """Stands for one of the call's tensors, inputs first, maybe viewed as a matrix."""
-
-    position: int
-    matrix: tuple[int, ...] | None
-
-
-class _Template(NamedTuple):
-    """A tuple of values, with the places in it that hold tensors, or tuples that do."""
-
-    values: list[object]
-    slots: list[tuple[int, _Slot]]
-    inner: list[tuple[int, "_Template"]]
-
-    def fill(self, tensors: list[Tensor]) -> tuple[object, ...]:
-        values = self.values.copy()
-        for index, (position, matrix) in self.slots:
-            values[index] = tensors[position] if matrix is None else tensors[position].view(matrix)
-        for index, template in self.inner:
-            values[index] = template.fill(tensors)
-        return tuple(values)
-
-
 class _Replay(NamedTuple):
     kernel: Kernel
-    arguments: _Template
+    arguments: Template
     outputs: list[tuple[torch.Size, torch.dtype]]
-    result: _Template
+    result: Template
 
     def __call__(self, tensors: list[Tensor], like: Tensor) -> object:
         tensors += [like.new_empty(shape, dtype=dtype) for shape, dtype in self.outputs]
@@ -84,7 +61,7 @@ def replayable(op: Op, qualifies: Callable[[Tensor], bool] = is_small_on_hopper)
         if type(x) is not Tensor or not qualifies(x) or tuned.is_experimenting():
             return op(*args, **kwargs)
         tensors: list[Tensor] = []
-        signature = _signature((*args, *kwargs.values()), tensors)
+        signature = signature_of((*args, *kwargs.values()), tensors)
         if signature is None or any_needs_grad(tensors) or not is_unobserved(tensors):
             return op(*args, **kwargs)
         key = op, *kwargs, signature, allotment(x.get_device())
@@ -103,34 +80,6 @@ def replayable(op: Op, qualifies: Callable[[Tensor], bool] = is_small_on_hopper)
     return cast(Op, wrapper)
 
 
-def _signature(values: Sequence[Any], tensors: list[Tensor]) -> Hashable | None:
-    """Returns all that an op can tell about `values` but their data, unless one is unusual."""
-    parts: list[object] = []
-    for value in values:
-        kind = type(value)
-        if kind in PLAIN_TENSORS:
-            try:
-                parts += (
-                    value.shape,
-                    value.stride(),
-                    value.dtype,
-                    value.device,
-                    value.data_ptr() % 16,
-                )
-            except RuntimeError:  # Sparse, nested or batched, which the op knows how to answer.
-                return None
-            tensors.append(value)
-        elif kind in _OPTION_TYPES:
-            parts += kind, value
-        elif (
-            kind in (tuple, list, torch.Size) and (inner := _signature(value, tensors)) is not None
-        ):
-            parts.append(inner)
-        else:
-            return None
-    return tuple(parts)
-
-
 def _learn(inputs: list[Tensor], launches: list[Launch], result: object) -> _Replay | None:
     outputs = [t for t in tree_leaves(result) if not any(t is given for given in inputs)]
     tensors = inputs + outputs
@@ -142,18 +91,9 @@ def _learn(inputs: list[Tensor], launches: list[Launch], result: object) -> _Rep
     if launched != positions.keys():
         return None
 
-    def template(values: Sequence[object]) -> _Template:
-        found = _Template([None] * len(values), [], [])
-        for index, value in enumerate(values):
-            if isinstance(value, Tensor):
-                position = positions[value.data_ptr()]
-                matrix = None if value.shape == tensors[position].shape else value.shape
-                found.slots.append((index, _Slot(position, matrix)))
-            elif isinstance(value, (tuple, list)):
-                found.inner.append((index, template(value)))
-            else:
-                found.values[index] = value
-        return found
+    def slot_of(tensor: Tensor) -> Slot:
+        position = positions[tensor.data_ptr()]
+        return Slot(position, None if tensor.shape == tensors[position].shape else tensor.shape)
 
     shapes = [(tensor.shape, tensor.dtype) for tensor in outputs]
-    return _Replay(kernel, template(arguments), shapes, template([result]))
+    return _Replay(kernel, template_of(arguments, slot_of), shapes, template_of([result], slot_of))
