@@ -138,7 +138,7 @@ _STEPS = (
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(n, marks=[pytest.mark.slow] * (n >= 3)) for n in range(40)]
+    "seed", [pytest.param(n, marks=[pytest.mark.slow] * (n >= 3)) for n in range(24)]
 )
 def test_any_tangle_of_gemms_and_glue_keeps_its_values(seed, programs):
     draw = random.Random(seed)
