@@ -167,3 +167,11 @@ def test_a_pattern_leaves_a_gemm_to_a_region_that_takes_more(form, reason):
     report = on_meta(Rivalry(form), 65536, 1024)
     assert not any(norm.rewritten for norm in report.norms) and reason in report.norms[0].reason
     assert {r.name for r in report.regions if r.fused and r.graph == "forward"} == {"down", "up"}
+
+
+def test_looking_for_a_rival_leaves_a_dynamic_size_dynamic():
+    layers = Rivalry(lambda own, x: own.up(own.norm(own.gain * (x @ x.new_ones(x.shape[1], 1024)))))
+    x = torch.empty(65536, 1024, device="meta")
+    torch._dynamo.mark_dynamic(x, 1)
+    (norm,) = normfuse.report(layers.to("meta"), x).norms
+    assert norm.op == "norm_linear"

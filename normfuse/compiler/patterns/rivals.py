@@ -10,6 +10,7 @@ from torch.fx import Node
 
 from normfuse.compiler.graph import nodes
 from normfuse.compiler.graph.nodes import example, name
+from normfuse.compiler.graph.sizes import hint
 from normfuse.compiler.patterns.candidates import Candidate
 from normfuse.compiler.patterns.linears import FoundLinear, has_shape_of, linear_at, residual_after
 from normfuse.compiler.patterns.norms import FoundNorm, norm_at
@@ -39,7 +40,7 @@ def rival_region(candidate: Candidate, rows: int, training: bool, gpu: Hardware)
     if not is_activated and any(name(n) in _SCALINGS for y in candidate.results for n in _users(y)):
         return "regions can take what follows its linear layers"
     if candidate.op is norm_linear and (source := _linear_behind(norm)):
-        k, width = (int(example(each).shape[-1]) for each in (source.x, source.out))
+        k, width = (hint(example(each).shape[-1]) or 0 for each in (source.x, source.out))
         problem = Problem(rows, k, (width,), reduces_rows=True, input_bytes=2, output_bytes=4)
         if heuristics.choose(problem, gpu).route == "fused":
             return "the region of the linear layer before it can take it"

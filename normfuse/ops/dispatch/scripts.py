@@ -96,7 +96,10 @@ def scripted(implementation: Callable[[Record], Outputs]) -> Callable[[Record], 
     def wrapper(arguments: Record) -> Outputs:
         tensors: list[Tensor] = []
         signature = signature_of(flat_values(arguments), tensors)
-        if signature is None or (x := tensors[0]).is_meta or reason_for_torch(x.device, x.dtype):
+        if signature is None:
+            return implementation(arguments)
+        x, *_ = tensors
+        if x.is_meta or reason_for_torch(x.device, x.dtype):
             return implementation(arguments)
         history = _history_of(implementation, signature, hardware_of(x.get_device()))
         if history.script:
