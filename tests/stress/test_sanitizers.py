@@ -8,12 +8,12 @@ from tests.stress.kernels import CALLS
 
 # Two or three clusters stand in for the whole GPU, so that each takes many tiles of a small input.
 _PROGRAM = """
-import dataclasses, sys, torch
+import sys, torch
 from normfuse.launch import devices
 from normfuse.launch.start import recording
 from tests.stress.kernels import CALLS
 
-small = dataclasses.replace(devices.hardware_of(0), resident_clusters=(8, 4, 2, 2, 2, 2, 2, 2))
+small = devices.hardware_of(0)._replace(resident_clusters=(8, 4, 2, 2, 2, 2, 2, 2))
 devices.hardware_of_stream = lambda *_: small
 for name, call in CALLS.items():
     with recording() as launches:
