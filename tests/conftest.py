@@ -6,7 +6,6 @@ import torch
 from hypothesis import settings
 
 from normfuse.kernels.rowwise.spec import FinishSumsSpec
-from normfuse.ops.dispatch import replay
 from normfuse.planning import tuned
 from normfuse.runtime import jit
 
@@ -75,7 +74,7 @@ def launches(monkeypatch):
         run(kernel, *arguments)
 
     harness.launches.clear()
-    replay.forget()
+    tuned.forget_plans()  # And with them the scripts.
     monkeypatch.setattr(jit.Kernel, "run", announced)
     return harness.launches
 

@@ -40,6 +40,9 @@ __all__ = [
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
+LAZINESS_QUERIES = Tensor.is_neg, Tensor._is_zerotensor
+"""`is_lazy` makes these calls."""
+
 
 class OpInterceptor(TorchDispatchMode):
     """While it is entered, `intercept` gets each op that reaches the dispatcher's Python key."""

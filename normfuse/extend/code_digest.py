@@ -15,7 +15,7 @@ import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from normfuse.compat.first_release import with_old_module_names, without_new_members
+from normfuse.compat.first_release import with_old_module_names, without_new_members, wrapped_by
 from normfuse.extend.libraries import is_library, reads_outside_state
 
 _LITERALS = (type(None), bool, int, float, str, bytes, complex, range, type(...))
@@ -211,7 +211,7 @@ class CodeDigest:
         if is_library(function.__globals__.get("__name__")):
             module = function.__module__
             yield from (module and with_old_module_names(module), function.__qualname__)
-            yield getattr(function, "__wrapped__", None)
+            yield wrapped_by(function)
             if "<locals>" not in function.__qualname__:
                 return
         else:

@@ -2,7 +2,6 @@
 
 import functools
 import os
-from collections.abc import Hashable
 
 import torch
 
@@ -29,12 +28,6 @@ def hardware_of(device_index: int) -> Hardware:
 @functools.cache
 def name_of(device_index: int) -> str:
     return hardware_of(device_index).name
-
-
-def allotment(device_index: int) -> Hashable:
-    """Stands in for `hardware_of` where that is too slow, and a stale answer costs only speed."""
-    stream = None if device_index < 0 else current_stream_handle(device_index)
-    return stream, os.environ.get("NORMFUSE_RESERVED_SMS")
 
 
 @functools.cache

@@ -39,11 +39,13 @@ def dtype_name(tensor: Tensor | None) -> str | None:
     return None if tensor is None else DTYPE_NAMES[tensor.dtype]
 
 
-def has_tma_rows(matrix: Tensor) -> bool:
+def has_tma_rows(matrix: Tensor, transposed: bool = False) -> bool:
     """Tells whether each row is contiguous and starts on a 16-byte boundary."""
-    pitch, step = matrix.stride()
+    (pitch, step), (height, width) = matrix.stride(), matrix.shape
+    if transposed:
+        pitch, step, width = step, pitch, height
     misaligned = (pitch * matrix.itemsize | matrix.data_ptr()) % 16
-    return step == 1 and not misaligned and pitch >= matrix.shape[1]
+    return step == 1 and not misaligned and pitch >= width
 
 
 def empty_with_tma_rows(
@@ -66,7 +68,7 @@ def as_gemm_inputs(matrices: Sequence[Tensor]) -> tuple[Sequence[Tensor], bool]:
     """Returns the matrices in one layout that TMA can take, and whether that is transposed."""
     if all(map(has_tma_rows, matrices)):
         return matrices, False
-    if all(has_tma_rows(matrix.T) for matrix in matrices):
+    if all(has_tma_rows(matrix, transposed=True) for matrix in matrices):
         return matrices, True
     return [with_tma_rows(matrix) for matrix in matrices], False
 

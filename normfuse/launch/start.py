@@ -1,11 +1,16 @@
 """Every kernel is started through here, where a thread may also record or withhold its launches."""
 
+import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar, cast
+
+from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from normfuse.runtime.jit import Kernel
+
+Function = TypeVar("Function", bound=Callable[..., object])
 
 
 class Launch(NamedTuple):
@@ -18,8 +23,27 @@ class _Recordings(threading.local):
 
 
 _recordings = _Recordings()
+_steps: set[object] = set()
 
 
+def one_step(function: Function) -> Function:
+    """A torch function mode, such as a script's recorder, sees the call and nothing inside it."""
+
+    @functools.wraps(function)
+    def step(*arguments: object) -> object:
+        if has_torch_function_unary(None):  # With no tensor, it tells whether a mode is active.
+            return handle_torch_function(step, (), *arguments)
+        return function(*arguments)
+
+    _steps.add(step)
+    return cast(Function, step)
+
+
+def is_one_step(function: object) -> bool:
+    return function in _steps
+
+
+@one_step
 def launch(kernel: Kernel, *arguments: object) -> None:
     is_dry = False
     for launches, dry in _recordings.stack:
@@ -30,14 +54,11 @@ def launch(kernel: Kernel, *arguments: object) -> None:
 
 
 @contextmanager
-def recording(dry: bool = False, private: bool = False) -> Iterator[list[Launch]]:
-    """Lists this thread's launches. A `dry` run leaves them undone, and so compiles nothing.
-
-    The recordings around a `private` one do not see them.
-    """
+def recording(dry: bool = False) -> Iterator[list[Launch]]:
+    """Lists this thread's launches. A `dry` run leaves them undone, and so compiles nothing."""
     outer = _recordings.stack
     launches: list[Launch] = []
-    _recordings.stack = *(() if private else outer), (launches, dry)
+    _recordings.stack = *outer, (launches, dry)
     try:
         yield launches
     finally:

@@ -22,6 +22,7 @@ from normfuse.ops.dispatch.autograd import (
 )
 from normfuse.ops.dispatch.explaining import register_explainer
 from normfuse.ops.dispatch.registration import RegisteredOp, needs_grad
+from normfuse.ops.dispatch.scripts import scripted
 from normfuse.ops.dispatch.sharding import shardable
 from normfuse.ops.steps import attention_unfused, checks, routing
 from normfuse.ops.steps.attention_checks import (
@@ -62,6 +63,7 @@ class BackwardArguments(NamedTuple):
         return PerParameter(*self.wanted)
 
 
+@scripted
 @shardable()
 def gdpa(
     q: Tensor,
@@ -93,6 +95,7 @@ def gdpa(
     return _run(*check_attention(q, k, v, sequences, activation, scale, None), config)
 
 
+@scripted
 @shardable()
 def flash_norm_attention(
     q: Tensor,

@@ -16,7 +16,7 @@ from normfuse.ops.dispatch.autograd import (
 )
 from normfuse.ops.dispatch.explaining import register_explainer
 from normfuse.ops.dispatch.registration import RegisteredOp, needs_grad
-from normfuse.ops.dispatch.replay import replayable
+from normfuse.ops.dispatch.scripts import scripted
 from normfuse.ops.dispatch.sharding import shardable
 from normfuse.ops.steps import checks, routing
 from normfuse.ops.steps.input_linear import InputLinear, SavedInputLinear
@@ -46,7 +46,7 @@ class Outputs(NamedTuple):
     z: Tensor | None
 
 
-@replayable
+@scripted
 @shardable()
 def linear_norm(
     x: Tensor,

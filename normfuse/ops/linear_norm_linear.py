@@ -18,6 +18,7 @@ from normfuse.ops.dispatch.autograd import (
 )
 from normfuse.ops.dispatch.explaining import register_explainer
 from normfuse.ops.dispatch.registration import RegisteredOp, needs_grad
+from normfuse.ops.dispatch.scripts import scripted
 from normfuse.ops.dispatch.sharding import shardable
 from normfuse.ops.steps import checks, routing
 from normfuse.ops.steps.input_linear import InputLinear, SavedInputLinear
@@ -74,6 +75,7 @@ class Outputs(NamedTuple):
     preactivations: list[Tensor]
 
 
+@scripted
 @shardable("weight2", "bias2")
 def linear_norm_linear(
     x: Tensor,

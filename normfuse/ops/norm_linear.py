@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from normfuse.launch.layout import as_rows, empty_statistics, with_shape
+from normfuse.launch.start import one_step
 from normfuse.ops.dispatch.autograd import (
     Gradients,
     Tape,
@@ -18,7 +19,7 @@ from normfuse.ops.dispatch.autograd import (
 )
 from normfuse.ops.dispatch.explaining import register_explainer
 from normfuse.ops.dispatch.registration import RegisteredOp, needs_grad
-from normfuse.ops.dispatch.replay import replayable
+from normfuse.ops.dispatch.scripts import scripted
 from normfuse.ops.dispatch.sharding import shardable
 from normfuse.ops.steps import checks, routing
 from normfuse.ops.steps.normalize import Wanted, normalize
@@ -46,6 +47,7 @@ class Arguments(NamedTuple):
     keep_normed: bool
     training: bool
     config: PackedConfig
+    has_port: bool = True
 
 
 class Outputs(NamedTuple):
@@ -57,7 +59,7 @@ class Outputs(NamedTuple):
     preactivations: list[Tensor]
 
 
-@replayable
+@scripted
 @shardable("weight", "bias")
 def norm_linear(
     x: Tensor,
@@ -109,7 +111,8 @@ def norm_linear(
         arguments = arguments._replace(projection=arguments.projection.cast(inputs))
     outputs, z = _op(arguments), x if return_prenorm else None
     if return_prenorm and arguments.training and x.requires_grad:
-        z = _DivertGradient.apply(x.detach(), outputs.port)  # type: ignore[no-untyped-call]
+        divert = _divert_gradient if torch.compiler.is_compiling() else _divert_in_one_step
+        z = divert(x, outputs.port)
     h = outputs.h if return_normed else None
     return pack_outputs(weight, arguments.projection.activation, outputs.ys, z, h)
 
@@ -124,6 +127,14 @@ class _DivertGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx: object, grad: Tensor) -> tuple[None, Tensor]:  # type: ignore[override]
         return None, grad
+
+
+def _divert_gradient(x: Tensor, port: Tensor | None) -> Tensor:
+    z: Tensor = _DivertGradient.apply(x.detach(), port)  # type: ignore[no-untyped-call]
+    return z
+
+
+_divert_in_one_step = one_step(_divert_gradient)
 
 
 def _explain(given: SimpleNamespace) -> Explanation[GemmConfig]:
@@ -163,6 +174,7 @@ def _checked(
         keep_normed=return_normed,
         training=needs_grad((x, norm, projection)),
         config=pack_config(config),
+        has_port=return_prenorm,
     )
 
 
@@ -198,18 +210,21 @@ def _forward(arguments: Arguments) -> Outputs:
         projected = project_lazily(rows, norm, projection, plan.config, leading, stats)
         if keep_normed:
             h = normalize(rows, norm, Wanted(dtype), dtype).y
-    return _outputs(x, projected, with_shape(h, x.shape) if keep_normed else None, stats)
+    return _outputs(arguments, projected, with_shape(h, x.shape) if keep_normed else None, stats)
 
 
 def _fake(arguments: Arguments) -> Outputs:
     x, training = arguments.x, arguments.training
     stats = empty_statistics(arguments.norm.kind, math.prod(x.shape[:-1]), x) if training else None
     h = x.new_empty(x.shape) if arguments.keep_normed else None
-    return _outputs(x, arguments.projection.empty_outputs(x.shape[:-1], training), h, stats)
+    return _outputs(arguments, arguments.projection.empty_outputs(x.shape[:-1], training), h, stats)
 
 
-def _outputs(x: Tensor, projected: Projected, h: Tensor | None, stats: Tensor | None) -> Outputs:
-    port = None if stats is None else x.new_zeros(()).expand(x.shape)
+def _outputs(
+    arguments: Arguments, projected: Projected, h: Tensor | None, stats: Tensor | None
+) -> Outputs:
+    x = arguments.x
+    port = x.new_zeros(()).expand(x.shape) if arguments.training and arguments.has_port else None
     return Outputs(projected.ys, h, port, stats, projected.preactivations)
 
 
@@ -217,6 +232,7 @@ class _Saved(NamedTuple):
     regrouped: Regrouped
     x_dtype: torch.dtype | None
     keep_normed: bool
+    has_port: bool
 
 
 def _save(arguments: Arguments, outputs: Outputs) -> Tape[_Saved]:
@@ -226,15 +242,15 @@ def _save(arguments: Arguments, outputs: Outputs) -> Tape[_Saved]:
         x, outputs.stats, arguments.norm, arguments.projection, preactivations, is_x_hat=False
     )
     frozen = regrouped.frozen_outputs(x.requires_grad, outputs.port, outputs.h, outputs.ys)
-    saved = _Saved(regrouped, gradient_dtype(x), arguments.keep_normed)
-    return Tape(saved, frozen=[outputs.stats, *preactivations, *frozen])
+    saved = _Saved(regrouped, gradient_dtype(x), arguments.keep_normed, arguments.has_port)
+    absent_port = None if arguments.has_port else outputs.port
+    return Tape(saved, frozen=[outputs.stats, absent_port, *preactivations, *frozen])
 
 
 def _backward(saved: _Saved, grads: Outputs) -> Gradients:
     grad_h = grads.h if saved.keep_normed else None
-    found = saved.regrouped.gradients(
-        grads.ys, grad_h=grad_h, grad_z=grads.port, z_dtype=saved.x_dtype
-    )
+    grad_z = grads.port if saved.has_port else None
+    found = saved.regrouped.gradients(grads.ys, grad_h=grad_h, grad_z=grad_z, z_dtype=saved.x_dtype)
     if saved.x_dtype is None or found.z is None:
         return found.parameters
     return found.parameters | {"x": found.z.reshape(saved.regrouped.rows.shape)}

@@ -14,7 +14,7 @@ from normfuse.ops.dispatch.autograd import Gradients, Tape, gradient_dtype, regi
 from normfuse.ops.dispatch.explaining import register_explainer
 from normfuse.ops.dispatch.records import Renamed
 from normfuse.ops.dispatch.registration import RegisteredOp
-from normfuse.ops.dispatch.replay import replayable
+from normfuse.ops.dispatch.scripts import scripted
 from normfuse.ops.dispatch.sharding import shardable
 from normfuse.ops.steps import checks, routing
 from normfuse.ops.steps.norm_backward import Incoming, SavedRows, norm_backward
@@ -31,7 +31,7 @@ class Arguments(NamedTuple):
     """The op computes in this dtype, which under autocast is not that of `x`."""
 
 
-@replayable
+@scripted
 @shardable()
 def rms_norm(
     x: Tensor,
@@ -45,7 +45,7 @@ def rms_norm(
     )
 
 
-@replayable
+@scripted
 @shardable()
 def layer_norm(
     x: Tensor,

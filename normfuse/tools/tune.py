@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from normfuse.launch.start import recording
-from normfuse.ops.dispatch import replay
 from normfuse.ops.dispatch.explaining import explain
 from normfuse.planning import tuned
 from normfuse.planning.heuristics import Explanation
@@ -66,7 +65,6 @@ def tune(op: Callable[..., object], /, *args: object, **kwargs: object) -> Tunin
         for question, answer in experiment.answers.items():
             tuned.store(question, answer)
         tuned.forget_plans()
-        replay.forget()
     explanation = explain(op, *args, **kwargs)
     return Tuning(title_of(op, workload), explanation, tuple(search.rows), search.speedup)
 

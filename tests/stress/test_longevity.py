@@ -12,7 +12,7 @@ import torch
 
 import normfuse
 from examples import adaln
-from normfuse.ops.dispatch import replay
+from normfuse.planning import tuned
 from normfuse.runtime import cache, jit
 from tests.support import formulas, harness
 
@@ -44,7 +44,7 @@ def test_ten_thousand_calls_with_varying_rows_leak_nothing():
             seen.update(harness.launched())
             harness.launches.clear()
         del out
-        replay.forget()  # It holds up to 1024 calls, and any number of those at a given moment.
+        tuned.forget_plans()  # It holds up to 1024 calls, and any number at a given moment.
         gc.collect()
         ctypes.CDLL(None).malloc_trim(0)
         torch.cuda.empty_cache()

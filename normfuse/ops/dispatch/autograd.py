@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
 
+from normfuse.ops.dispatch.nodes import Forward, Taped, apply, function_named, prepare
 from normfuse.ops.dispatch.records import flat_values, tensors_in
 from normfuse.ops.dispatch.registration import Arguments, Outputs, RegisteredOp, library
 from normfuse.ops.dispatch.stowing import stow, unstow
@@ -48,14 +50,7 @@ class _Rule(Generic[Arguments, Outputs, Saved]):
     save: Callable[[Arguments, Outputs], Tape[Saved]]
     backward: Callable[[Saved, Outputs], Gradients]
 
-    def record(self, ctx: Any, arguments: Arguments, outputs: Outputs) -> None:
-        tape = self.save(arguments, outputs)
-        ctx.saved, tensors = stow(tape.saved)
-        ctx.save_for_backward(*tensors)
-        ctx.mark_non_differentiable(*tensors_in(tape.frozen))
-        ctx.set_materialize_grads(False)
-
-    def gradients(self, ctx: Any, grads: Outputs) -> Gradients:
+    def gradients(self, saved: Saved, grads: Outputs) -> Gradients:
         # Checked up front: a gradient penalty would otherwise lose this op's share in silence.
         if torch.is_grad_enabled():
             raise RuntimeError(
@@ -64,7 +59,7 @@ class _Rule(Generic[Arguments, Outputs, Saved]):
             )
         if not tensors_in([grads]):
             return {}
-        found = self.backward(unstow(ctx.saved, ctx.saved_tensors), grads)
+        found = self.backward(saved, grads)
         assert found.keys() <= set(self.op.layout.names), "a gradient is for no argument"
         return found
 
@@ -73,12 +68,15 @@ def _register_with_dispatcher(rule: _Rule[Arguments, Outputs, Saved]) -> None:
     op = rule.op
 
     def setup(ctx: Any, inputs: Sequence[object], output: object) -> None:
-        rule.record(ctx, op.layout.unpack(inputs), op.named_outputs(output))
+        tape = rule.save(op.layout.unpack(inputs), op.named_outputs(output))
+        ctx.saved, tensors = stow(tape.saved)
+        prepare(ctx, tensors, tensors_in(tape.frozen))
         ctx.no_gradients = list(map(_no_gradient, inputs))
 
     def backward(ctx: Any, *grads: object) -> tuple[object, ...]:
         only, *others = grads
-        found = rule.gradients(ctx, op.named_outputs(grads if others else only))
+        saved = unstow(ctx.saved, ctx.saved_tensors)
+        found = rule.gradients(saved, op.named_outputs(grads if others else only))
         return tuple(map(found.get, op.layout.names, ctx.no_gradients))
 
     torch.library.register_autograd(op.overload, backward, setup_context=setup, lib=library)
@@ -86,33 +84,32 @@ def _register_with_dispatcher(rule: _Rule[Arguments, Outputs, Saved]) -> None:
 
 def _bypassing_dispatcher(rule: _Rule[Arguments, Outputs, Saved]) -> Callable[[Arguments], Outputs]:
     """The dispatcher's autograd wrapper would add a third to the host's time for a step."""
-    op = rule.op
+    op, function = rule.op, function_named(rule.op.overload.name())
 
-    def forward(ctx: Any, arguments: Arguments, *_: Tensor) -> tuple[object, ...]:
+    def forward(stowed: object, *tensors: Tensor) -> Taped:
+        arguments = unstow(stowed, tensors)
         outputs = op.implementation(arguments)
-        rule.record(ctx, arguments, outputs)
+        tape = rule.save(arguments, outputs)
+        (saved_form, saved), (outputs_form, returned) = stow(tape.saved), stow(outputs)
         named = zip(op.layout.names, flat_values(arguments), strict=True)
-        ctx.no_gradients = {
-            name: _no_gradient(value) for name, value in named if _holds_tensors(value)
-        }
-        ctx.outputs, tensors = stow(outputs)
-        return ctx.outputs, *tensors
+        inputs = {name: _no_gradient(value) for name, value in named if _holds_tensors(value)}
 
-    def backward(ctx: Any, _: None, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        found = rule.gradients(ctx, unstow(ctx.outputs, grads))
-        flat: list[Tensor | None] = []
-        for name, nothing in ctx.no_gradients.items():
-            gradient = found.get(name, nothing)
-            flat += gradient if isinstance(gradient, Sequence) else [gradient]
-        return None, *flat
+        def backward(
+            grads: Sequence[Tensor | None], saved: Sequence[Tensor]
+        ) -> list[Tensor | None]:
+            found = rule.gradients(unstow(saved_form, saved), unstow(outputs_form, grads))
+            flat: list[Tensor | None] = []
+            for name, nothing in inputs.items():
+                gradient = found.get(name, nothing)
+                flat += gradient if isinstance(gradient, Sequence) else [gradient]
+            return flat
 
-    # Profilers and `grad_fn` show the class's name.
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    function: Any = type(op.overload.name(), (torch.autograd.Function,), methods)
+        return Taped(outputs_form, returned, saved, tensors_in(tape.frozen), backward)
 
     def call(arguments: Arguments) -> Outputs:
-        stowed, *tensors = function.apply(arguments, *tensors_in(arguments))
-        outputs: Outputs = unstow(stowed, tensors)
+        stowed, tensors = stow(arguments)
+        form, *returned = apply(function, Forward(partial(forward, stowed)), *tensors)
+        outputs: Outputs = unstow(form, returned)
         return outputs
 
     return call

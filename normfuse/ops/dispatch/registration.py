@@ -7,16 +7,15 @@ from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from normfuse.compat import torch_private
 from normfuse.compat.torch_private import OpOverload
+from normfuse.ops.dispatch.observers import is_unobserved
 from normfuse.ops.dispatch.records import RecordLayout, flat_values, schema_type, tensors_in
+from normfuse.ops.dispatch.scripts import scripted
 
 Arguments = TypeVar("Arguments", bound=tuple[object, ...])
 Outputs = TypeVar("Outputs")
 
-PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 library = torch.library.Library("normfuse", "DEF")
 implementations: dict[OpOverload, Callable[..., object]] = {}
 
@@ -43,7 +42,7 @@ class RegisteredOp(Generic[Arguments, Outputs]):
         library.define(f"{name}({listed}) -> {_returns(returned)}")
 
         flat_implementation = self._on_flat_values(implementation)
-        library.impl(name, flat_implementation, "CompositeExplicitAutograd")
+        library.impl(name, scripted(flat_implementation), "CompositeExplicitAutograd")
         torch.library.register_fake(f"normfuse::{name}", self._on_flat_values(fake), lib=library)
         self.overload: OpOverload = getattr(torch.ops.normfuse, name).default
         implementations[self.overload] = flat_implementation
@@ -99,21 +98,6 @@ def any_needs_grad(tensors: Sequence[Tensor]) -> bool:
             if tensor.requires_grad:
                 return True
     return False
-
-
-def is_unobserved(tensors: Sequence[Tensor]) -> bool:
-    """Tells whether nothing traces or intercepts a call with these tensors."""
-    if torch_private.is_in_forward_mode():
-        _refuse_tangents(tensors)
-    for tensor in tensors:
-        if type(tensor) not in PLAIN_TENSORS or tensor.is_meta or torch_private.is_lazy(tensor):
-            return False
-    return not torch_private.is_intercepted()
-
-
-def _refuse_tangents(tensors: Sequence[Tensor]) -> None:
-    if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
-        raise RuntimeError("normfuse got a forward-mode tangent; only reverse mode is allowed")
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager[object]:

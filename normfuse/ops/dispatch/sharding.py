@@ -19,7 +19,7 @@ from normfuse.compat.torch_private import tree_flatten, tree_leaves, tree_map_on
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor, Placement
-from normfuse.ops.dispatch.registration import PLAIN_TENSORS
+from normfuse.ops.dispatch.observers import PLAIN_TENSORS
 
 Op = TypeVar("Op", bound=Callable[..., object])
 

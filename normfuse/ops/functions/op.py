@@ -17,8 +17,9 @@ from normfuse.ops.dispatch.autograd import (
     is_trained,
     register_backward,
 )
+from normfuse.ops.dispatch.observers import PLAIN_TENSORS
 from normfuse.ops.dispatch.records import Symbolic
-from normfuse.ops.dispatch.registration import PLAIN_TENSORS, RegisteredOp, without_autocast
+from normfuse.ops.dispatch.registration import RegisteredOp, without_autocast
 from normfuse.ops.functions.problems import problem_of
 from normfuse.ops.functions.running import Segment, empty_outputs, run_in_kernel, run_in_torch
 from normfuse.ops.steps import routing

@@ -13,7 +13,6 @@ from torch import Tensor
 from normfuse.launch.devices import hardware_of
 from normfuse.ops.dispatch.records import Symbolic, Written
 from normfuse.ops.dispatch.registration import RegisteredOp, without_autocast
-from normfuse.ops.dispatch.scripts import scripted
 from normfuse.ops.functions.problems import problem_of
 from normfuse.ops.functions.running import Segment, empty_output, launch_program, run_in_torch
 from normfuse.ops.steps import routing
@@ -63,14 +62,12 @@ def _fake(arguments: Arguments) -> list[Tensor]:
     return returned
 
 
-@scripted
 def _forward(arguments: Arguments) -> list[Tensor]:
     returned = _fake(arguments)
     _fill(arguments, returned)
     return returned
 
 
-@scripted
 def _forward_into(arguments: IntoArguments) -> None:
     _fill(arguments.region, [t.flatten(0, -2) if t.dim() > 2 else t for t in arguments.returned])
 

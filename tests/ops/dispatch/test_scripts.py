@@ -1,133 +1,217 @@
-"""A region's script must launch what its planned call does. CPU tensors stand in for an H100's."""
+"""A repeated call skips its checks and planning, and must be none the worse for it."""
+
+import gc
+import weakref
+from contextlib import nullcontext
 
 import pytest
 import torch
-from torch.fx import map_arg
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_map_only
+from torch.utils.checkpoint import checkpoint
 
-from normfuse.compat.torch_private import storage_identity
-from normfuse.launch import devices
+import normfuse
 from normfuse.launch.start import recording
 from normfuse.ops.dispatch import scripts
-from normfuse.ops.functions import region_op
-from normfuse.ops.steps import routing
+from normfuse.ops.steps import checks, routing
 from normfuse.planning import tuned
-from normfuse.planning.hardware import H100
-from tests.support import harness
-from tests.support.compiling import results
-from tests.support.programs import regions
-from tests.support.programs.regions import LAYERS, Absorber, inputs_for
+from tests.support import calls, harness, random_cases, scripting
+from tests.support.scripting import CALLS_UNTIL_SETTLED, is_scripted
 
-REGION, INTO = torch.ops.normfuse.gemm_region, torch.ops.normfuse.gemm_region_into
-QUICK = regions.packed_swiglu, regions.dropped
+NORM_CALLS = [call for call in calls.CALLS if call not in (calls.attention_call, calls.gdpa_call)]
+each_norm_op = pytest.mark.parametrize("make_call", NORM_CALLS)
 
 
-def region_calls(layer, device="cpu"):
-    """Returns the arguments of each of the layer's regions, forward and backward."""
-    absorber = Absorber()
-    results(torch.compile(layer, backend=absorber), inputs_for(layer, dtype=torch.bfloat16))
+def step(op, arguments, losses=slice(None), frozen=()):
+    """Returns the outputs and the gradients."""
+    given = {
+        name: tree_map_only(
+            torch.Tensor,
+            lambda t, n=name: t.detach().requires_grad_(t.is_floating_point() and n not in frozen),
+            value,
+        )
+        for name, value in arguments.items()
+    }
+    outputs = harness.tensors_in(op(**given))
+    used = [out for out in outputs if out.requires_grad][losses]
+    leaves = [t for t in harness.tensors_in(given) if t.requires_grad]
+    incoming = [out.detach().clone() for out in used]
+    return *outputs, *torch.autograd.grad(used, leaves, incoming, allow_unused=True)
 
-    def filled(node):
-        fake = node.meta["val"]
-        storage = torch.rand(fake.untyped_storage().nbytes() // fake.itemsize, device=device)
-        return storage.to(fake.dtype).as_strided(fake.shape, fake.stride(), fake.storage_offset())
 
-    return [map_arg(call.args, filled) for call in absorber.calls]
+def planned_step(*arguments, **options):
+    with tuned.experimenting(), torch.autograd.set_multithreading_enabled(False):
+        return step(*arguments, **options)
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
 @pytest.fixture
-def plans(monkeypatch):
-    """Returns a function that starts the pretence. Its list grows whenever a call is planned."""
-
-    def start():
-        planned, plan = [], routing.plan_gemm
-        for module in (routing, scripts):
-            monkeypatch.setattr(module, "reason_for_torch", lambda *_: None)
-        monkeypatch.setattr(devices, "current_stream_handle", lambda _: 0)
-        monkeypatch.setattr(devices, "hardware_of_stream", lambda *_: H100)
-        monkeypatch.setattr(routing, "plan_gemm", lambda *a: planned.append(a) or plan(*a))
-        return planned
-
-    tuned.forget_plans()
-    yield start
-    tuned.forget_plans()
+def scripted_device(device, monkeypatch):
+    if device == "cpu":
+        scripting.script_the_torch_route(monkeypatch)
+    return device
 
 
-def transcript(op, arguments):
-    """Returns the launches and outputs, with each tensor as a storage's number and a layout."""
-    with recording(dry=True) as launches:
-        outputs = op(*arguments)
-    numbers = {}
-
-    def told(value):
-        if not isinstance(value, torch.Tensor):
-            return value
-        number = numbers.setdefault(storage_identity(value), len(numbers))
-        return number, value.shape, value.stride(), value.storage_offset(), value.dtype
-
-    for _, (*_, mailboxes, _) in launches[:1]:
-        assert mailboxes is None or not mailboxes.any()
-    return list(map(told, tree_leaves((arguments, launches, outputs))))
-
-
-def is_scripted(op, arguments, planned):
-    expected = transcript(op, arguments)
-    for _ in range(scripts.CALLS_BEFORE_SCRIPT):
-        assert transcript(op, arguments) == expected
-    planned.clear()
-    assert transcript(op, arguments) == expected
-    return not planned
+@calls.each_op
+@pytest.mark.parametrize("rows", [(3, 5), (40, 128)], ids=str)
+def test_a_script_launches_what_the_planned_call_does(make_call, rows, monkeypatch):
+    (op, arguments), planned = make_call("cpu", rows), scripting.pretend_kernels(monkeypatch)
+    assert is_scripted(lambda: op(**arguments), arguments, planned)
+    assert is_scripted(lambda: step(op, arguments), arguments, planned)
 
 
 @pytest.mark.parametrize(
-    "layer",
-    [
-        pytest.param(layer, marks=[pytest.mark.slow] * (layer not in QUICK))
-        for layer in (*LAYERS, regions.dropped)
-    ],
+    "family", [each for each in random_cases.FAMILIES if each.op is not normfuse.gemm], ids=str
 )
-def test_a_script_launches_what_the_planned_call_does(layer, plans):
-    calls, planned = region_calls(layer), plans()
-    assert calls
-    for arguments in calls:
-        with recording(dry=True):
-            outputs = REGION(*arguments)
-        assert is_scripted(REGION, arguments, planned)
-        assert is_scripted(INTO, (*arguments, outputs), planned)
+def test_random_steps_are_scripted_as_they_were_planned(family, monkeypatch):
+    monkeypatch.setattr(scripts, "CALLS_BEFORE_SCRIPT", 0)
+    arguments = family.draw(0, "cpu", small=True)
+    scripting.pretend_kernels(monkeypatch)
+    expected = scripting.transcript(lambda: planned_step(family.op, arguments), arguments)
+    for _ in range(3):
+        assert scripting.transcript(lambda: step(family.op, arguments), arguments) == expected
 
 
-def wide_norm(x, wide):
-    return regions.llama_norm(x @ wide.T, 2)
+@pytest.mark.parametrize("make_call", [calls.gated_chain_call, calls.attention_call])
+def test_a_compiled_graph_runs_scripts_forward_and_backward(make_call, monkeypatch):
+    op, arguments = make_call("cpu", (3, 5))
+    compiled = torch.compile(op, backend="aot_eager", fullgraph=True)
+    step(compiled, arguments)
+    planned = scripting.pretend_kernels(monkeypatch)
+    assert is_scripted(lambda: step(compiled, arguments), arguments, planned)
 
 
-def test_mailboxes_are_cleared_and_other_sizes_are_planned_again(plans, monkeypatch):
-    absorber, inputs = Absorber(), [torch.randn(n, 2048).bfloat16() for n in (8, 4096)]
-    torch.compile(wide_norm, backend=absorber)(*inputs)
-    ((_, _, *rest),), planned = (call.args for call in absorber.calls), plans()
-    arguments = [inputs[0]], [inputs[1]], *rest
-    assert is_scripted(REGION, arguments, planned)
-    with recording(dry=True) as launches:
-        REGION([inputs[0][:5]], *arguments[1:])
-        assert len(planned) == 1 and launches[0].kernel.spec.exchange == "grid"
-        monkeypatch.setenv("NORMFUSE_RESERVED_SMS", "20")
-        REGION(*arguments)
-        assert len(planned) == 2
+@each_norm_op
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_scripted_step_gives_the_same_bits(make_call, autocast, scripted_device, monkeypatch):
+    def new_call():
+        op, arguments = make_call(scripted_device, (3, 11))
+        widened = tree_map_only(torch.Tensor, torch.Tensor.float, arguments)
+        return torch.autocast(scripted_device, torch.bfloat16, autocast)(op), (
+            widened if autocast else arguments
+        )
+
+    for _ in range(CALLS_UNTIL_SETTLED):
+        call = new_call()
+        assert_same(step(*call), planned_step(*call))
+    expected = planned_step(*(call := new_call()))
+    harness.launches.clear()
+    for module, name in ((checks, "Inputs"), (routing, "plan_gemm"), (routing, "announce")):
+        monkeypatch.setattr(module, name, None)
+    assert_same(step(*call), expected)
+    assert bool(harness.launched()) == (scripted_device == "cuda")
 
 
-def test_an_input_that_must_be_copied_is_copied_every_time(plans):
-    ((xs, *rest), *_), planned = region_calls(regions.packed_swiglu), plans()
-    assert is_scripted(REGION, (xs, *rest), planned)
-    assert not is_scripted(REGION, (list(map(harness.offset_by_one, xs)), *rest), planned)
+@each_norm_op
+def test_calls_that_differ_do_not_share_a_script(make_call, scripted_device, monkeypatch):
+    monkeypatch.setattr(scripts, "CALLS_BEFORE_SCRIPT", 0)
+    op, arguments = make_call(scripted_device, 16)
+    variants = [
+        (arguments, {}),
+        (arguments, {"losses": slice(-1, None)}),
+        (arguments, {"frozen": ["x"]}),
+        (arguments | {"eps": 0.5}, {}),
+        (arguments | {"x": harness.offset_by_one(arguments["x"])}, {}),
+        (arguments | {"x": harness.transposed(arguments["x"])}, {}),
+        (tree_map_only(torch.Tensor, torch.Tensor.half, arguments), {}),
+    ]
+    for given, options in 3 * variants:
+        assert_same(step(op, given, **options), planned_step(op, given, **options))
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("layer", [regions.packed_swiglu, regions.ada_norm, regions.dropped])
-def test_a_script_gives_the_same_bits(layer, monkeypatch, launches):
-    for arguments in region_calls(layer, "cuda"):
+@pytest.mark.parametrize("training", [False, True])
+def test_inputs_that_once_were_one_tensor_are_not_confused(training, scripted_device):
+    x, other, weight = (
+        t.requires_grad_() for t in harness.randn(3, 64, 64, device=scripted_device)
+    )
+
+    def run(residual):
+        with torch.set_grad_enabled(training):
+            y = normfuse.linear_norm(x, weight, residual=residual)
+        return y, torch.autograd.grad(y, (x, residual), y.detach()) if training else ()
+
+    expected = run(x), run(other)
+    for first, second in ((0, 1), (1, 0)):
         tuned.forget_plans()
-        expected, *_ = [REGION(*arguments) for _ in range(scripts.CALLS_BEFORE_SCRIPT)]
-        launches.clear()
-        with monkeypatch.context() as patch:
-            patch.setattr(region_op, "launch_program", pytest.fail)
-            assert all(map(torch.equal, REGION(*arguments), expected))
-        assert harness.launched() == {"Function"}
+        for _ in range(CALLS_UNTIL_SETTLED):
+            assert_same(run((x, other)[first]), expected[first])
+        assert_same(run((x, other)[second]), expected[second])
+
+
+def with_offloading(op):
+    """Backward gets tensors with other strides than those that were saved."""
+
+    def run(**given):
+        def unpack(tensor):
+            return harness.transposed(tensor) if tensor.dim() == 2 else tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, unpack):
+            return op(**given)
+
+    return run
+
+
+def with_checkpoint(op):
+    return lambda **given: checkpoint(op, **given, use_reentrant=False)
+
+
+@pytest.mark.parametrize("wrap", [with_offloading, with_checkpoint])
+def test_saved_tensors_still_go_through_their_hooks(wrap, scripted_device):
+    op, arguments = calls.gated_chain_call(scripted_device, 24)
+    expected = planned_step(wrap(op), arguments)
+    for _ in range(CALLS_UNTIL_SETTLED):
+        step(op, arguments)
+    for _ in range(CALLS_UNTIL_SETTLED):
+        assert_same(step(wrap(op), arguments), expected)
+
+
+def test_a_scripted_op_still_refuses_mistakes(scripted_device):
+    x, weight = (t.requires_grad_() for t in harness.randn(2, 64, 64, device=scripted_device))
+    for _ in range(CALLS_UNTIL_SETTLED):
+        y, _ = normfuse.norm_linear(x, weight, return_prenorm=True)
+        torch.autograd.grad(y, x, y.detach(), retain_graph=True)
+    with pytest.raises(TypeError, match="return_prenorm is a int"):
+        normfuse.norm_linear(x, weight, return_prenorm=1)
+    with pytest.raises(RuntimeError, match="no double backward"):
+        torch.autograd.grad(y, x, y.detach(), create_graph=True)
+    with torch.no_grad():
+        weight += 1
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        torch.autograd.grad(y, x, y.detach())
+
+
+def test_a_script_holds_no_tensor(scripted_device):
+    watched = []
+    gc.disable()
+    try:
+        for _ in range(CALLS_UNTIL_SETTLED + 1):
+            op, arguments = calls.norm_linear_call(scripted_device, 8)
+            watched += map(weakref.ref, harness.tensors_in((arguments, step(op, arguments))))
+        del arguments
+        assert watched and not any(each() is not None for each in watched)
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("mode", [nullcontext, lambda: torch.device("cpu")], ids=["plain", "mode"])
+def test_fewer_sms_are_planned_for_again(mode, monkeypatch):
+    (op, arguments), planned = calls.chain_call("cpu", 8), scripting.pretend_kernels(monkeypatch)
+    with mode():
+        assert is_scripted(lambda: op(**arguments), arguments, planned)
+        monkeypatch.setenv("NORMFUSE_RESERVED_SMS", "20")
+        with recording(dry=True):
+            op(**arguments)
+    assert planned
+
+
+def test_offsets_on_the_host_are_checked_in_every_call(monkeypatch):
+    arguments = harness.attention_inputs(normfuse.gdpa, "cpu", [3, 4], [5, 6], 2, 32)
+    scripting.pretend_kernels(monkeypatch)
+    with recording(dry=True):
+        for _ in range(CALLS_UNTIL_SETTLED):
+            normfuse.gdpa(**arguments)
+        arguments["cu_seqlens_q"][1] = 99
+        with pytest.raises(ValueError, match="cu_seqlens_q"):
+            normfuse.gdpa(**arguments)

@@ -8,7 +8,7 @@ import math
 import torch
 import torch.nn.functional as F
 
-from normfuse.ops.dispatch.registration import PLAIN_TENSORS
+from normfuse.ops.dispatch.observers import PLAIN_TENSORS
 from normfuse.ops.functions import calling, op, region_op
 from normfuse.ops.functions.running import empty_outputs, run_in_torch
 from normfuse.program.interpreter import interpret
