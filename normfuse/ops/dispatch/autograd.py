@@ -77,7 +77,9 @@ def _register_with_dispatcher(rule: _Rule[Arguments, Outputs, Saved]) -> None:
         only, *others = grads
         saved = unstow(ctx.saved, ctx.saved_tensors)
         found = rule.gradients(saved, op.named_outputs(grads if others else only))
-        return tuple(map(found.get, op.layout.names, ctx.no_gradients))
+        # The dispatcher drops trailing arguments that have their default values.
+        passed = op.layout.names[: len(ctx.needs_input_grad)]
+        return tuple(map(found.get, passed, ctx.no_gradients))
 
     torch.library.register_autograd(op.overload, backward, setup_context=setup, lib=library)
 
