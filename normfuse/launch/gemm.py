@@ -7,15 +7,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from normfuse.kernels.sm90.gemm.spec import GemmSpec, Operand, Segment
+from normfuse.kernels.sm90.gemm.product import Segment
+from normfuse.kernels.sm90.gemm.spec import GemmSpec
 from normfuse.launch.devices import hardware_of
-from normfuse.launch.layout import DTYPE_NAMES, LAY_OUT, as_gemm_inputs, has_tma_rows
+from normfuse.launch.layout import DTYPE_NAMES, as_gemm_inputs
+from normfuse.launch.operands import describe_segments
 from normfuse.launch.start import launch
 from normfuse.planning.hardware import Hardware
 from normfuse.protocol.config import GemmConfig
-from normfuse.protocol.declarations import Argument, arguments_of
 from normfuse.protocol.fusion import Fusion
-from normfuse.protocol.kinds import TensorKind
 from normfuse.runtime import jit
 
 
@@ -54,16 +54,9 @@ def launch_gemm(
     weights, weight_transposed = as_gemm_inputs(weights)
     x, *_ = xs
 
-    declared, parts = arguments_of(type(fusion)), 1 + fusion.paired
-    segments, values = [], []
-    for index, given in enumerate(arguments):
-        operands, laid_out = _describe(declared, given)
-        segments.append(Segment(len(weights[index * parts]), operands))
-        values.append(laid_out)
+    segments, values = describe_segments(fusion, weights, arguments)
     ks = tuple([each.shape[1] for each in xs])
-    description = _Description(
-        DTYPE_NAMES[x.dtype], ks, tuple(segments), x_transposed, weight_transposed
-    )
+    description = _Description(DTYPE_NAMES[x.dtype], ks, segments, x_transposed, weight_transposed)
 
     gpu = hardware_of(x.get_device())
     prepared = _prepare(fusion, config, description, gpu, key)  # type: ignore[arg-type]
@@ -77,28 +70,6 @@ def operands_of(fusion: Fusion, **values: Tensor | float | None) -> Sequence[obj
     """Puts values in the order of `fusion.Arguments`, whose annotations are the device's types."""
     arguments: Sequence[object] = fusion.Arguments(**values)
     return arguments
-
-
-def _describe(
-    declared: Sequence[Argument], given: Sequence[object]
-) -> tuple[tuple[Operand | None, ...], list[object]]:
-    """Returns what is compiled in about each value, and the values as the kernel needs them."""
-    operands: list[Operand | None] = [None] * len(given)
-    values = list(given)
-    for index, value in enumerate(given):
-        if value is None:
-            continue
-        kind = declared[index].kind
-        if isinstance(value, Tensor) and issubclass(kind, TensorKind):
-            values[index] = tensor = LAY_OUT[kind.layout](value)
-            by_tma = kind.is_tile and has_tma_rows(tensor)
-            dtype = DTYPE_NAMES[tensor.dtype]
-            operands[index] = Operand(kind, dtype, by_tma, kind.compiled_width(tensor))
-            if dtype == "bool":
-                values[index] = tensor.view(torch.uint8)
-        else:
-            operands[index] = Operand(kind)
-    return tuple(operands), values
 
 
 @functools.cache

@@ -48,7 +48,7 @@ def row_moments(
 ) -> tuple[Fragment, Fragment]:
     """Returns the row's mean and centred sum of squares, from the tile's sums about `pivot`."""
     mean_offset = total * _reciprocal(tile.columns)
-    return _merge_moments(tile.gather_rows(pivot + mean_offset, squares - total * mean_offset))
+    return merge_moments(tile.gather_rows(pivot + mean_offset, squares - total * mean_offset))
 
 
 def input_gradient(
@@ -67,7 +67,7 @@ def _reciprocal(count: Int32 | int) -> Float32 | float:
     return 1 / count if isinstance(count, int) else cute.arch.rcp_approx(Float32(count))
 
 
-def _merge_moments(parts: Iterator[tuple[int, list[Fragment]]]) -> tuple[Fragment, Fragment]:
+def merge_moments(parts: Iterator[tuple[int, list[Fragment]]]) -> tuple[Fragment, Fragment]:
     """Merges means and centred sums of squares by Chan's rule, from `(count, [mean, squares])`."""
     count, (mean, squares) = next(parts)
     for part_count, (part_mean, part_squares) in parts:

@@ -257,7 +257,7 @@ class BlockReduction:
 
     def sum(self, *values: Float32) -> list[Float32]:
         """Every thread of the block must call. All that share a row get the same bits."""
-        totals = _butterfly(values, min(self._row_threads, 32))
+        totals = butterfly(values, min(self._row_threads, 32))
         if self._senders <= 1:
             return totals
         count = self._round.value
@@ -276,7 +276,7 @@ class BlockReduction:
         lanes = min(self._senders, 32)
         messages = [inbox[None, lane % lanes + n].load() for n in range(0, self._senders, 32)]
         parts = [sum((m[i] for m in messages[1:]), messages[0][i]) for i in range(len(values))]
-        return _butterfly(parts, lanes)
+        return butterfly(parts, lanes)
 
     def _send_to_cluster(
         self, totals: Sequence[Float32], inbox: cute.Tensor, warp: Int32, count: Int32
@@ -295,7 +295,7 @@ class BlockReduction:
         self._arrived.wait(count & 1, (count >> 1) & 1)
 
 
-def _butterfly(values: Sequence[Float32], lanes: int) -> list[Float32]:
+def butterfly(values: Sequence[Float32], lanes: int) -> list[Float32]:
     """Sums over each aligned group of `lanes`, a power of two."""
     totals = list(values)
     for bit in range(lanes.bit_length() - 1):

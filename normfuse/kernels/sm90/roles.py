@@ -2,7 +2,8 @@
 registers.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import cutlass
@@ -55,13 +56,20 @@ def run(roles: Sequence[Role], cluster_size: int, watchdog: bool) -> None:
         is_last = cute.arch.warp_idx() >= 4 * sum(role.warpgroups for role in earlier)
         cutlass.if_generate(is_last, lambda: start(last), lambda: choose(earlier))
 
+    with in_cluster(cluster_size):
+        choose(roles)
+
+
+@contextmanager
+def in_cluster(cluster_size: int) -> Iterator[None]:
+    """Inside, all the cluster's barriers are initialised, and all its shared memory is there."""
     cute.arch.mbarrier_init_fence()
     if cluster_size > 1:
         cute.arch.cluster_arrive_relaxed()
         cute.arch.cluster_wait()
     else:
         cute.arch.sync_threads()
-    choose(roles)
+    yield
     if cluster_size > 1:
         # Arrivals on a peer's barriers must land before it exits, which only a release promises.
         cute.arch.cluster_arrive()

@@ -7,31 +7,26 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32
 from cutlass.memory import SmemAllocator
 
-from normfuse.kernels.common.barrier import Barriers
-from normfuse.kernels.common.blame import blaming
 from normfuse.kernels.common.control import only_if
-from normfuse.kernels.common.fragment import DTYPES, ROWS, Fragment, row_offsets
+from normfuse.kernels.common.fragment import ROWS, Fragment, row_offsets
 from normfuse.kernels.common.reduce import ClusterExchange, GridExchange
-from normfuse.kernels.sm90.gemm.operands import Strip, on_hopper
+from normfuse.kernels.sm90.gemm.operands import Arguments, Strip, run_fusion, select
 from normfuse.kernels.sm90.gemm.scheduler import TileScheduler
-from normfuse.kernels.sm90.gemm.spec import CONSUMER_WARPS, GemmSpec, Operand, tile_warps
+from normfuse.kernels.sm90.gemm.slots import TileSlots
+from normfuse.kernels.sm90.gemm.spec import CONSUMER_WARPS, GemmSpec, tile_warps
 from normfuse.kernels.sm90.gemm.tile import (
     Accumulator,
-    TileInput,
     WarpTile,
 )
 from normfuse.kernels.sm90.matrices import (
-    InputRing,
     OutputRing,
 )
-from normfuse.kernels.sm90.tma import Descriptor, tile_layout, tile_slots
 from normfuse.kernels.sm90.vectors import (
     FetchedRows,
     HeldVector,
     RunningColumnSums,
     StagedVector,
 )
-from normfuse.protocol.config import ITEM_BYTES
 from normfuse.protocol.kinds import (
     ColumnSumsKind,
     ColumnVectorKind,
@@ -46,18 +41,7 @@ class EpilogueMemory:
 
     def __init__(self, spec: GemmSpec, smem: SmemAllocator, mailboxes: cute.Tensor | None) -> None:
         buffers, watchdog = spec.buffers, spec.watchdog
-        self._chunk_shape = ROWS, buffers.chunk_width
-        self._output_slots = CONSUMER_WARPS * buffers.output_slots
-        self._output_item_bytes = spec.output_item_bytes
-        if spec.output_item_bytes:
-            self._outputs = self._allocate(smem, self._output_slots, spec.output_item_bytes)
-
-        count = CONSUMER_WARPS * buffers.input_slots
-        self.inputs = []
-        for operand in spec.staged_inputs:
-            item_bytes = ITEM_BYTES[operand.dtype]
-            memory = self._allocate(smem, count, item_bytes)
-            self.inputs.append(self._view(memory, operand, count, item_bytes))
+        self.slots = TileSlots(spec, smem, CONSUMER_WARPS, buffers)
         if spec.staged_vectors:
             layout = cute.make_layout((spec.tile_width, spec.staged_vectors, 2))
             self.vectors = smem.allocate_tensor(Float32, layout, byte_alignment=16)
@@ -68,20 +52,7 @@ class EpilogueMemory:
             self.exchange = ClusterExchange(smem, CONSUMER_WARPS, peers, values, watchdog)
         elif spec.exchange == "grid":
             self.exchange = GridExchange(mailboxes, CONSUMER_WARPS, peers, watchdog)
-        self.loaded = [Barriers(smem, "input tile", count, watchdog) for _ in self.inputs]
-        for barriers in self.loaded:
-            barriers.initialize(lambda _: 1)
-
-    def _allocate(self, smem: SmemAllocator, slots: int, item_bytes: int) -> cute.Pointer:
-        return smem.allocate(slots * cute.size(self._chunk_shape) * item_bytes, byte_alignment=1024)
-
-    def _view(self, memory: cute.Pointer, operand: Operand, count: int, item: int) -> cute.Tensor:
-        dtype = DTYPES[operand.dtype]
-        layout = tile_layout(dtype, self._chunk_shape)
-        return tile_slots(memory, dtype, layout, count, cute.size(self._chunk_shape) * item)
-
-    def output_slots(self, operand: Operand) -> cute.Tensor:
-        return self._view(self._outputs, operand, self._output_slots, self._output_item_bytes)
+        self.slots.allocate_barriers(smem)
 
 
 class Epilogue:
@@ -92,7 +63,7 @@ class Epilogue:
         spec: GemmSpec,
         memory: EpilogueMemory,
         scheduler: TileScheduler,
-        arguments: Sequence[Sequence[cute.Tensor | Descriptor | None]],
+        arguments: Arguments,
         warp: Int32,
     ) -> None:
         self._spec, self._memory, self._scheduler, self._arguments = (
@@ -102,17 +73,11 @@ class Epilogue:
             arguments,
         )
         self._warp, self._group = warp, warp // 4
-        config, count = spec.config, spec.buffers.input_slots
+        config = spec.config
 
         self._vectors = [self._open_vectors(segment) for segment in range(len(spec.segments))]
         self._staged = [[v for v in vs if isinstance(v, StagedVector)] for vs in self._vectors]
-        descriptors = self._select(0, InputTileKind, by_tma=True)
-        self._rings = [
-            InputRing(tma, slots, loaded, warp * count, count, DTYPES[operand.dtype])
-            for tma, slots, loaded, operand in zip(
-                descriptors, memory.inputs, memory.loaded, spec.staged_inputs, strict=True
-            )
-        ]
+        self._rings = memory.slots.input_rings(self._select(0, InputTileKind, by_tma=True), warp)
         # A team is the CTAs that share rows. Exchanges and column sums keep it fixed.
         team = scheduler.cluster // spec.column_blocks * config.cluster_m + scheduler.rank_m
         _, column = scheduler.tile(0)
@@ -137,8 +102,7 @@ class Epilogue:
             sums.flush()
 
     def _select(self, segment: int, kind: type[Kind], by_tma: bool = False) -> list[cute.Tensor]:
-        pairs = zip(self._spec.segments[segment].operands, self._arguments[segment], strict=True)
-        return [value for o, value in pairs if o and (o.kind, o.by_tma) == (kind, by_tma)]
+        return select(self._spec.segments[segment], self._arguments[segment], kind, by_tma)
 
     def _open_vectors(self, segment: int) -> list[HeldVector | StagedVector]:
         spec, vectors = self._spec, self._select(segment, ColumnVectorKind)
@@ -180,18 +144,20 @@ class Epilogue:
 
     def finish(self, strips: Sequence[Accumulator]) -> None:
         """Run the fusion on each of the warp's accumulator strips."""
-        spec, slots = self._spec, self._spec.buffers.output_slots
+        spec = self._spec
         for segment, tiles in enumerate(spec.segment_tiles):
             with only_if(self._scheduler.within(self._column, tiles)):
                 self._publish(self._staged[segment])
-                output_ring = OutputRing(self._warp * slots, slots)
+                output_ring = self._memory.slots.output_ring(self._warp)
                 if spec.sums_each_tile:
                     self._open_sums(self._row, tile_warps(spec.config), self._column)
                 for index, strip in enumerate(strips):
                     rows, width = self.rows(index), spec.segments[segment].width
                     column, exchange = self._segment_column, self._memory.exchange
-                    tile = WarpTile(spec, width, rows, column, strip, exchange)
-                    self._run_fusion(tile, self._operands(segment, index, tile, output_ring))
+                    tile = WarpTile(
+                        spec, spec.buffers.chunk_width, width, rows, column, strip, exchange
+                    )
+                    self._run_fusion(segment, index, tile, output_ring)
                 if spec.sums_each_tile:
                     self._flush_sums()
 
@@ -214,22 +180,9 @@ class Epilogue:
             vector.publish()
         cute.arch.barrier(barrier_id=1 + self._group, number_of_threads=128)
 
-    def _run_fusion(self, tile: WarpTile, operands: Sequence[object]) -> None:
-        fusion = self._spec.fusion
-        arguments = fusion.Arguments(*operands)
-        with blaming(fusion, "finish"):
-            if fusion.finish(tile, arguments) is not None:
-                raise TypeError("it returned a value; it must store its results in its outputs")
-            tile.check_exchanges_finished()
-            for name, operand in arguments._asdict().items():
-                if not getattr(operand, "is_finished", True):
-                    verb = "load" if isinstance(operand, TileInput) else "store"
-                    raise RuntimeError(f"it did not {verb} all of {name}")
-
-    def _operands(
+    def _run_fusion(
         self, segment: int, index: int, tile: WarpTile, output_ring: OutputRing
-    ) -> list[object]:
-        """Returns the fusion's arguments, as the objects through which it reaches strip `index`."""
+    ) -> None:
         strip = Strip(
             tile=tile,
             positions=self._positions[index],
@@ -241,7 +194,6 @@ class Epilogue:
             fetched_rows=iter(self._fetched_rows[index]),
             input_rings=iter(self._rings),
             output_ring=output_ring,
-            output_slots=self._memory.output_slots,
+            output_slots=self._memory.slots.outputs,
         )
-        pairs = zip(self._spec.segments[segment].operands, self._arguments[segment], strict=True)
-        return [operand and on_hopper(operand).open(value, strip) for operand, value in pairs]
+        run_fusion(self._spec.fusion, self._spec.segments[segment], self._arguments[segment], strip)

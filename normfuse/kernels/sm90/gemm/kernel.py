@@ -20,10 +20,10 @@ from normfuse.kernels.common.control import only_if, runtime_range
 from normfuse.kernels.sm90 import roles
 from normfuse.kernels.sm90.gemm.epilogue import Epilogue, EpilogueMemory
 from normfuse.kernels.sm90.gemm.mainloop import MainLoop
-from normfuse.kernels.sm90.gemm.operands import on_hopper
+from normfuse.kernels.sm90.gemm.operands import describe_arguments
 from normfuse.kernels.sm90.gemm.pipeline import Stages
 from normfuse.kernels.sm90.gemm.scheduler import TileScheduler
-from normfuse.kernels.sm90.gemm.spec import CONSUMER_WARPS, GemmSpec, Operand
+from normfuse.kernels.sm90.gemm.spec import CONSUMER_WARPS, GemmSpec
 from normfuse.kernels.sm90.tma import describe, load_operation
 from normfuse.protocol.config import TILE_K
 
@@ -61,10 +61,7 @@ class Gemm:
             )
             for w in weights
         )
-        described = tuple(
-            tuple(map(self._describe_operand, segment.operands, values))
-            for segment, values in zip(spec.segments, arguments, strict=True)
-        )
+        described = describe_arguments(spec.segments, arguments, spec.buffers.chunk_width)
         x, *_ = xs
         rows = x.shape[0]
         clusters = cutlass.min(spec.schedule.blocks(rows), max_clusters)
@@ -74,9 +71,6 @@ class Gemm:
             stream=stream,
             **roles.launch_options(clusters * config.cluster_size, config.cluster_size),
         )
-
-    def _describe_operand(self, operand: Operand | None, value: cute.Tensor) -> object:
-        return operand and on_hopper(operand).describe(value, self.spec.buffers.chunk_width)
 
     @cute.kernel(preprocess=False)
     def normfuse_gemm(

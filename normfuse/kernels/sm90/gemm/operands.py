@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, TypeAlias
 
 import cutlass.cute as cute
 from cutlass import Float32, Int32
@@ -10,10 +10,11 @@ from cutlass.cute.atom import CopyOp
 from cutlass.cute.nvgpu import cpasync
 from cutlass.cute.runtime import make_fake_tensor
 
+from normfuse.kernels.common.blame import blaming
 from normfuse.kernels.common.fragment import DTYPES, ROWS, Fragment
 from normfuse.kernels.common.random_bits import CounterBits
 from normfuse.kernels.common.table import GatheredTable
-from normfuse.kernels.sm90.gemm.spec import Operand
+from normfuse.kernels.sm90.gemm.product import Operand, Segment
 from normfuse.kernels.sm90.gemm.tile import (
     TileInput,
     TileOutput,
@@ -39,6 +40,7 @@ from normfuse.kernels.sm90.vectors import (
     StoredSampleSums,
 )
 from normfuse.protocol.config import ITEM_BYTES, TILE_K
+from normfuse.protocol.fusion import Fusion
 from normfuse.protocol.kinds import (
     ColumnSumsKind,
     ColumnVectorKind,
@@ -54,6 +56,9 @@ from normfuse.protocol.kinds import (
     SampleSumsKind,
     TableKind,
 )
+
+Arguments: TypeAlias = Sequence[Sequence[cute.Tensor | Descriptor | None]]
+"""It holds the fusion's arguments for each segment."""
 
 
 class Sizes(NamedTuple):
@@ -234,3 +239,38 @@ _BY_KIND: dict[type[Kind], type[DeviceOperand]] = {
 
 def on_hopper(operand: Operand) -> DeviceOperand:
     return _BY_KIND[operand.kind](operand)
+
+
+def describe_arguments(
+    segments: Sequence[Segment], arguments: Arguments, chunk_width: int
+) -> Arguments:
+    return tuple(
+        tuple(
+            operand and on_hopper(operand).describe(value, chunk_width)
+            for operand, value in zip(segment.operands, values, strict=True)
+        )
+        for segment, values in zip(segments, arguments, strict=True)
+    )
+
+
+def select(
+    segment: Segment, values: Sequence[cute.Tensor], kind: type[Kind], by_tma: bool = False
+) -> list[cute.Tensor]:
+    pairs = zip(segment.operands, values, strict=True)
+    return [value for o, value in pairs if o and (o.kind, o.by_tma) == (kind, by_tma)]
+
+
+def run_fusion(
+    fusion: Fusion, segment: Segment, values: Sequence[cute.Tensor], strip: Strip
+) -> None:
+    """Opens the arguments, calls `finish`, and checks that it has used them as it must."""
+    pairs = zip(segment.operands, values, strict=True)
+    arguments = fusion.Arguments(*(o and on_hopper(o).open(value, strip) for o, value in pairs))
+    with blaming(fusion, "finish"):
+        if fusion.finish(strip.tile, arguments) is not None:
+            raise TypeError("it returned a value; it must store its results in its outputs")
+        strip.tile.check_exchanges_finished()
+        for name, operand in arguments._asdict().items():
+            if not getattr(operand, "is_finished", True):
+                verb = "load" if isinstance(operand, TileInput) else "store"
+                raise RuntimeError(f"it did not {verb} all of {name}")

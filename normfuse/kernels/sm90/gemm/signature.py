@@ -3,16 +3,25 @@
 The compiled kernel checks every call against them.
 """
 
+from typing import NamedTuple
+
 import cutlass.cute as cute
 from cutlass import Int32, Int64
 from cutlass.cute.runtime import make_fake_stream, make_fake_tensor
 
-from normfuse.kernels.sm90.gemm.operands import Sizes, fake_matrix, on_hopper
+from normfuse.kernels.sm90.gemm.operands import Arguments, Sizes, fake_matrix, on_hopper
+from normfuse.kernels.sm90.gemm.product import Product
 from normfuse.kernels.sm90.gemm.spec import GemmSpec
 
 
-def fake_arguments(spec: GemmSpec) -> tuple[object, ...]:
-    rows, (first_k, *_) = cute.sym_int32(), spec.ks
+class FakeProduct(NamedTuple):
+    xs: tuple[cute.Tensor, ...]
+    weights: tuple[cute.Tensor, ...]
+    arguments: Arguments
+
+
+def fake_product(spec: Product, rows: cute.SymInt) -> FakeProduct:
+    first_k, *_ = spec.ks
     xs = tuple(fake_matrix(spec.dtype, (rows, k), transposed=spec.x_transposed) for k in spec.ks)
     weights = tuple(
         fake_matrix(spec.dtype, (segment.width, k), transposed=spec.weight_transposed)
@@ -27,9 +36,13 @@ def fake_arguments(spec: GemmSpec) -> tuple[object, ...]:
         )
         for segment in spec.segments
     )
-    mailboxes = None
+    return FakeProduct(xs, weights, arguments)
+
+
+def fake_arguments(spec: GemmSpec) -> tuple[object, ...]:
+    product, mailboxes = fake_product(spec, cute.sym_int32()), None
     if spec.exchange == "grid":
         mailboxes = make_fake_tensor(Int64, (cute.sym_int32(),), (1,), assumed_align=8)
     stream = make_fake_stream(use_tvm_ffi_env_stream=True)
-    on_device, *_ = xs
-    return on_device, xs, weights, arguments, mailboxes, Int32(0), stream
+    on_device, *_ = product.xs
+    return on_device, *product, mailboxes, Int32(0), stream

@@ -8,19 +8,17 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
-from typing import Literal, NamedTuple
+from typing import Literal
 
+from normfuse.kernels.sm90.gemm.product import Product
 from normfuse.kernels.sm90.gemm.schedule import Schedule
 from normfuse.protocol.config import ITEM_BYTES, TILE_K, GemmConfig
-from normfuse.protocol.fusion import Fusion
 from normfuse.protocol.kinds import (
     ColumnSumsKind,
     ColumnVectorKind,
     DepthVectorKind,
     InputRowsKind,
     InputTileKind,
-    Kind,
-    OutputTileKind,
     TableKind,
 )
 
@@ -37,29 +35,6 @@ _BURST_BYTES = 256  # For each row.
 _L2_WEIGHT_BYTES = 12 << 20
 
 
-class Operand(NamedTuple):
-    """This is one of a fusion's run-time arguments."""
-
-    kind: type[Kind]
-    dtype: str = "float32"
-    by_tma: bool = False
-    """Tiles whose rows are not 16-byte aligned are moved by the warp itself."""
-    width: int = 0
-    """Only a table has one."""
-
-
-class Segment(NamedTuple):
-    """These are the output columns of one weight, or of one pair, with the fusion's arguments for
-    them.
-    """
-
-    width: int
-    operands: tuple[Operand | None, ...]
-
-    def of_kind(self, kind: type[Kind]) -> list[Operand]:
-        return [operand for operand in self.operands if operand and operand.kind is kind]
-
-
 @dataclass(frozen=True)
 class Buffers:
     """It says how shared memory is divided."""
@@ -73,51 +48,7 @@ class Buffers:
 
 
 @dataclass(frozen=True)
-class GemmSpec:
-    fusion: Fusion
-    config: GemmConfig
-    dtype: str
-    ks: tuple[int, ...]
-    """This is K. With several, the product is the sum of one `x @ weight.T` for each."""
-    segments: tuple[Segment, ...]
-    x_transposed: bool = False
-    weight_transposed: bool = False
-    watchdog: bool = False
-    fusion_key: str = ""
-    """It identifies a user's fusion, whose source the cache would not otherwise know."""
-
-    def __str__(self) -> str:
-        widths = "+".join(str(segment.width) for segment in self.segments)
-        ks = "+".join(map(str, self.ks))
-        return f"GEMM with {self.fusion}, {self.dtype}, K={ks}, N={widths}, {self.config}"
-
-    @cached_property
-    def term_steps(self) -> list[range]:
-        """These are the K steps of each term of the product."""
-        return _consecutive([-(-k // TILE_K) for k in self.ks])
-
-    @property
-    def k_steps(self) -> int:
-        return self.term_steps[-1].stop
-
-    @property
-    def parts(self) -> int:
-        return 2 if self.fusion.paired else 1
-
-    @property
-    def tile_width(self) -> int:
-        """A tile has so many output columns."""
-        return self.config.tile_n // self.parts
-
-    @cached_property
-    def segment_tiles(self) -> list[range]:
-        """These are the column tiles of each segment."""
-        return _consecutive([-(-segment.width // self.tile_width) for segment in self.segments])
-
-    @property
-    def column_tiles(self) -> int:
-        return self.segment_tiles[-1].stop
-
+class GemmSpec(Product):
     @property
     def column_blocks(self) -> int:
         return self.column_tiles // self.config.cluster_n
@@ -153,17 +84,6 @@ class GemmSpec:
     def mailbox_words(self, clusters: int) -> int:
         """Returns the int64 workspace of the grid exchange: two words for each consumer thread."""
         return clusters * self.config.cluster_size * CONSUMER_WARPS * 32 * 2
-
-    @cached_property
-    def staged_inputs(self) -> list[Operand]:
-        return [operand for operand in self.segments[0].of_kind(InputTileKind) if operand.by_tma]
-
-    @cached_property
-    def output_item_bytes(self) -> int:
-        outputs = [
-            operand for segment in self.segments for operand in segment.of_kind(OutputTileKind)
-        ]
-        return max((ITEM_BYTES[operand.dtype] for operand in outputs), default=0)
 
     @cached_property
     def k_vector_index(self) -> int | None:
@@ -284,7 +204,3 @@ def sums_each_tile(column_blocks: int, exchanges: bool) -> bool:
     The latter binds CTAs to their columns, which leaves up to a row's worth of SMs idle.
     """
     return column_blocks > 4 and not exchanges
-
-
-def _consecutive(counts: list[int]) -> list[range]:
-    return [range(end - n, end) for n, end in zip(counts, accumulate(counts), strict=True)]

@@ -14,7 +14,7 @@ from cutlass import Float32, Int32
 from normfuse.kernels.common.blame import as_shape
 from normfuse.kernels.common.fragment import Fragment, narrowed, widen
 from normfuse.kernels.common.row_tile import Exchange, RowTile
-from normfuse.kernels.sm90.gemm.spec import GemmSpec
+from normfuse.kernels.sm90.gemm.product import Product
 from normfuse.kernels.sm90.matrices import InputRing, StagedOutput, UnalignedInput, UnalignedOutput
 from normfuse.kernels.sm90.tma import Coordinate
 from normfuse.kernels.sm90.vectors import (
@@ -36,7 +36,8 @@ class Accumulator(NamedTuple):
 class WarpTile(RowTile):
     def __init__(
         self,
-        spec: GemmSpec,
+        spec: Product,
+        chunk_width: int,
         width: int,
         rows: Fragment,
         column: Int32,
@@ -44,7 +45,6 @@ class WarpTile(RowTile):
         exchange: Exchange,
     ) -> None:
         """It has the row indices `rows`, and is tile `column` of a segment `width` wide."""
-        chunk_width = spec.buffers.chunk_width
         super().__init__(width, spec.tile_width, chunk_width, column, exchange)
         self._rows, self._spec, self._gathered = (
             rows,

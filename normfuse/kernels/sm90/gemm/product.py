@@ -1,0 +1,95 @@
+"""This is what a GEMM computes, whichever main loop runs it. It needs no DSL."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+from typing import NamedTuple
+
+from normfuse.protocol.config import ITEM_BYTES, TILE_K, GemmConfig
+from normfuse.protocol.fusion import Fusion
+from normfuse.protocol.kinds import InputTileKind, Kind, OutputTileKind
+
+
+class Operand(NamedTuple):
+    """This is one of a fusion's run-time arguments."""
+
+    kind: type[Kind]
+    dtype: str = "float32"
+    by_tma: bool = False
+    """Tiles whose rows are not 16-byte aligned are moved by the warp itself."""
+    width: int = 0
+    """Only a table has one."""
+
+
+class Segment(NamedTuple):
+    """These are the output columns of one weight, or of one pair, with the fusion's arguments for
+    them.
+    """
+
+    width: int
+    operands: tuple[Operand | None, ...]
+
+    def of_kind(self, kind: type[Kind]) -> list[Operand]:
+        return [operand for operand in self.operands if operand and operand.kind is kind]
+
+
+@dataclass(frozen=True)
+class Product:
+    fusion: Fusion
+    config: GemmConfig
+    dtype: str
+    ks: tuple[int, ...]
+    """This is K. With several, the product is the sum of one `x @ weight.T` for each."""
+    segments: tuple[Segment, ...]
+    x_transposed: bool = False
+    weight_transposed: bool = False
+    watchdog: bool = False
+    fusion_key: str = ""
+    """It identifies a user's fusion, whose source the cache would not otherwise know."""
+
+    def __str__(self) -> str:
+        widths = "+".join(str(segment.width) for segment in self.segments)
+        ks = "+".join(map(str, self.ks))
+        return f"GEMM with {self.fusion}, {self.dtype}, K={ks}, N={widths}, {self.config}"
+
+    @cached_property
+    def term_steps(self) -> list[range]:
+        """These are the K steps of each term of the product."""
+        return _consecutive([-(-k // TILE_K) for k in self.ks])
+
+    @property
+    def k_steps(self) -> int:
+        return self.term_steps[-1].stop
+
+    @property
+    def parts(self) -> int:
+        return 2 if self.fusion.paired else 1
+
+    @property
+    def tile_width(self) -> int:
+        """A tile has so many output columns."""
+        return self.config.tile_n // self.parts
+
+    @cached_property
+    def segment_tiles(self) -> list[range]:
+        """These are the column tiles of each segment."""
+        return _consecutive([-(-segment.width // self.tile_width) for segment in self.segments])
+
+    @property
+    def column_tiles(self) -> int:
+        return self.segment_tiles[-1].stop
+
+    @cached_property
+    def staged_inputs(self) -> list[Operand]:
+        return [operand for operand in self.segments[0].of_kind(InputTileKind) if operand.by_tma]
+
+    @cached_property
+    def output_item_bytes(self) -> int:
+        outputs = [
+            operand for segment in self.segments for operand in segment.of_kind(OutputTileKind)
+        ]
+        return max((ITEM_BYTES[operand.dtype] for operand in outputs), default=0)
+
+
+def _consecutive(counts: list[int]) -> list[range]:
+    return [range(end - n, end) for n, end in zip(counts, accumulate(counts), strict=True)]
