@@ -6,6 +6,7 @@ import torch
 from hypothesis import settings
 
 from normfuse.kernels.rowwise.spec import FinishSumsSpec
+from normfuse.launch import untried
 from normfuse.planning import tuned
 from normfuse.runtime import jit
 
@@ -86,6 +87,13 @@ def programs(request, monkeypatch, launches):
         return lambda: [each.spec.fusion.program for each in launches if each.name == "Function"]
     interpreted = tile_machine.interpret_on_cpu(monkeypatch)
     return lambda: list(interpreted)
+
+
+@pytest.fixture
+def untried_kernels():
+    """The planner may choose kernels that users do not get yet."""
+    with untried.allowed():
+        yield
 
 
 @pytest.fixture

@@ -206,6 +206,13 @@ def inductor_backend(
     return torch._TorchCompileInductorWrapper(mode, options, None, **named)
 
 
+def uses_cuda_graphs(inductor: Callable[..., object]) -> bool:
+    """It takes what `inductor_backend` returns, which has merged the mode with the options."""
+    from torch._inductor import config
+
+    return bool(vars(inductor)["config"].get("triton.cudagraphs", config.triton.cudagraphs))
+
+
 def register_inductor_pass(kind: type) -> None:
     """Inductor caches only graphs whose passes are of its own class, which is slow to import."""
     from torch._inductor.custom_graph_pass import CustomGraphPass

@@ -13,11 +13,13 @@ from normfuse.compat.torch_private import (
     inductor_backend,
     inductor_setting,
     takes_list_of_passes,
+    uses_cuda_graphs,
 )
 from normfuse.compiler.fuse import fuse_norms
 from normfuse.compiler.graph.row_guards import guard_rows
 from normfuse.compiler.inductor_pass import InductorPass, Passes
 from normfuse.compiler.policy import Policy
+from normfuse.launch import untried
 from normfuse.launch.devices import reason_for_torch
 from normfuse.ops.steps import checks
 
@@ -47,10 +49,11 @@ def backend(
             raise ValueError(f"options has {option!r}; allowed: {_REWRITE_ALL!r}, and Inductor's")
     options[_PASS] = _with_our_pass(options, InductorPass(rewrite_all=bool(rewrite_all)))
     inductor = inductor_backend(mode, options, name)
+    serves_few_rows = untried.is_allowed() and uses_cuda_graphs(inductor)
     is_judged = not rewrite_all and any(map(_may_be_served, example_inputs))
     if is_judged and not any(map(has_promised_range, example_inputs)):
-        guard_rows(graph)
-    norms = fuse_norms(graph, Policy(bool(rewrite_all)))
+        guard_rows(graph, serves_few_rows)
+    norms = fuse_norms(graph, Policy(bool(rewrite_all), serves_few_rows=serves_few_rows))
     compiled = inductor(graph, example_inputs)
     for norm in norms:
         _log.info("normfuse: %s", norm)

@@ -67,7 +67,7 @@ def _fuse(norm: FoundNorm, effects: Effects, sizes: Sizes, policy: Policy) -> It
             if not judged and str(reason) not in reasons:
                 reasons.append(str(reason))
             continue
-        judged.append(_Judged(rewrite, judge(rewrite, policy.only_report)))
+        judged.append(_Judged(rewrite, judge(rewrite, policy)))
         if policy.rewrite_all:
             break
     if not judged:

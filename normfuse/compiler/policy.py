@@ -10,3 +10,5 @@ class Policy(NamedTuple):
     rewrite_all: bool
     only_report: bool = False
     """The graph will not be compiled. Tensors that are not on a GPU count as an H100's."""
+    serves_few_rows: bool = False
+    """CUDA graphs will replay the launches, so that the GEMM for few rows can show its gain."""

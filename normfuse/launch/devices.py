@@ -7,6 +7,7 @@ import torch
 
 from normfuse.compat.torch_private import current_stream_handle
 from normfuse.kernels.rowwise.spec import MAX_WIDTH
+from normfuse.launch import untried
 from normfuse.launch.driver import hardware_of_stream
 from normfuse.planning.hardware import H100, H200, Hardware
 
@@ -21,6 +22,8 @@ def hardware_of(device_index: int) -> Hardware:
         gpu = IMAGINED[device_index]
     else:
         gpu = hardware_of_stream(device_index, current_stream_handle(device_index))
+    if untried.is_allowed():
+        gpu = gpu._replace(tries_new_kernels=True)
     reserved = os.environ.get("NORMFUSE_RESERVED_SMS")
     return _without(gpu, reserved) if reserved else gpu
 

@@ -49,9 +49,10 @@ def _measure(device_index: int, context: object) -> Hardware:
     driver = _driver()
     device = _checked(driver.cuDeviceGet(device_index))
     attribute = driver.CUdevice_attribute
-    kilohertz, bus_bits = (
+    sm_kilohertz, memory_kilohertz, bus_bits = (
         _checked(driver.cuDeviceGetAttribute(name, device))
         for name in (
+            attribute.CU_DEVICE_ATTRIBUTE_CLOCK_RATE,
             attribute.CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE,
             attribute.CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH,
         )
@@ -68,7 +69,7 @@ def _measure(device_index: int, context: object) -> Hardware:
     finally:
         driver.cuCtxPopCurrent()
     name = _checked(driver.cuDeviceGetName(256, device)).partition(b"\0")[0].decode()
-    return Hardware(name, clusters, 2 * kilohertz / 1000 * bus_bits / 8)
+    return Hardware(name, clusters, 2 * memory_kilohertz / 1000 * bus_bits / 8, sm_kilohertz / 1000)
 
 
 def _resident_clusters(function: object, size: int) -> int:

@@ -10,11 +10,12 @@ from torch import Tensor
 from normfuse.kernels.sm90.gemm.product import Segment
 from normfuse.kernels.sm90.gemm.spec import GemmSpec
 from normfuse.launch.devices import hardware_of
+from normfuse.launch.few_rows import launch_few_rows
 from normfuse.launch.layout import DTYPE_NAMES, as_gemm_inputs
 from normfuse.launch.operands import describe_segments
 from normfuse.launch.start import launch
 from normfuse.planning.hardware import Hardware
-from normfuse.protocol.config import GemmConfig
+from normfuse.protocol.config import FewRowsConfig, GemmConfig
 from normfuse.protocol.fusion import Fusion
 from normfuse.runtime import jit
 
@@ -48,6 +49,9 @@ def launch_gemm(
     Several `xs` take one weight each, and the fusion gets the sum of their products. `key` is
     the registry's, for a fusion that is the user's.
     """
+    if isinstance(config, FewRowsConfig):
+        (x,) = xs
+        return launch_few_rows(fusion, config, x, weights, arguments)
     if not all(map(len, xs)):
         return
     xs, x_transposed = as_gemm_inputs(xs)

@@ -8,8 +8,15 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from normfuse.kernels.rowwise.spec import RowwiseDtypes, RowwiseSpec, Spread, UnfoldSpec
+from normfuse.kernels.rowwise.spec import (
+    ActivationBackwardSpec,
+    RowwiseDtypes,
+    RowwiseSpec,
+    Spread,
+    UnfoldSpec,
+)
 from normfuse.kernels.rowwise.tensors import (
+    ActivationBackwardTensors,
     FoldTensors,
     NormBackwardTensors,
     NormForwardTensors,
@@ -18,6 +25,7 @@ from normfuse.kernels.rowwise.tensors import (
 from normfuse.launch.devices import hardware_of
 from normfuse.launch.layout import dtype_name, empty_with_tma_rows, has_tma_rows
 from normfuse.launch.start import launch
+from normfuse.protocol.activation import ActivationChoice
 from normfuse.reference.norms import Norm
 from normfuse.runtime import jit
 
@@ -110,12 +118,27 @@ def unfold(tensors: UnfoldTensors[Tensor]) -> None:
     launch(jit.kernel(spec), tensors.product, tuple(tensors))
 
 
+def activation_backward(
+    given: ActivationBackwardTensors[Tensor], activation: ActivationChoice
+) -> None:
+    """Fills `grad_first`, and for a gated pair `grad_second`."""
+    width = given.grad.shape[1]
+    tensors = _with_aligned(given, width, "grad", "first", "second")
+    dtypes = _dtypes(ActivationBackwardTensors, tensors)
+    spec = ActivationBackwardSpec(dtypes, activation, width, _vector(width))
+    launch(jit.kernel(spec), tensors.grad, tuple(tensors))
+
+
 def _vector(width: int) -> int:
     return math.gcd(width, 8)
 
 
 Tensors = TypeVar(
-    "Tensors", NormForwardTensors[Tensor], NormBackwardTensors[Tensor], FoldTensors[Tensor]
+    "Tensors",
+    NormForwardTensors[Tensor],
+    NormBackwardTensors[Tensor],
+    FoldTensors[Tensor],
+    ActivationBackwardTensors[Tensor],
 )
 
 

@@ -6,15 +6,15 @@ for programs were fitted to whole kernels' times on an H100.
 
 import math
 
+from normfuse.kernels.sm90.few_rows.spec import STAGE_BYTES, Division
 from normfuse.planning.hardware import Hardware
 from normfuse.planning.problem import Problem, Unfused
-from normfuse.protocol.config import MAX_CLUSTER_SIZE, TILE_K, GemmConfig
+from normfuse.protocol.config import MAX_CLUSTER_SIZE, TILE_K, FewRowsConfig, GemmConfig
 
-_CYCLES_PER_MICROSECOND = 1750
-_MULTIPLY_ADDS_PER_CYCLE = 2048  # Of one SM.
 _SM_INTAKE_BYTES_PER_CYCLE = 61
 _STEP_LATENCY_CYCLES = 290
 _SCANNED_STEP_LATENCY_CYCLES = 480
+_LOAD_LATENCY_CYCLES = 1400
 _RESIDENT_WEIGHT_BYTES = 128 * 1024
 _L2_BYTES = 36 << 20
 _ACHIEVED_BANDWIDTH = 0.86
@@ -27,6 +27,8 @@ _CUBLAS_EFFICIENCY = {8: (0.92, 1.0), 4: (0.3, 0.7), 2: (0.2, 0.5), 1: (0.1, 0.3
 
 
 def fused_time(problem: Problem, config: GemmConfig, gpu: Hardware) -> float:
+    if isinstance(config, FewRowsConfig):
+        return _few_rows_time(problem, config, gpu)
     column_blocks = problem.column_tiles(config) // config.cluster_n
     clusters, exchange = gpu.capacity(config.cluster_size), problem.exchange(config)
     if problem.keeps_columns(config):
@@ -34,7 +36,7 @@ def fused_time(problem: Problem, config: GemmConfig, gpu: Hardware) -> float:
     blocks = _ceil_div(problem.rows, config.tile_m * config.cluster_m) * column_blocks
     turns = _ceil_div(blocks, clusters)
 
-    main_loop = _ceil_div(problem.k, TILE_K) * _step_cycles(problem, config, column_blocks)
+    main_loop = _ceil_div(problem.k, TILE_K) * _step_cycles(problem, config, column_blocks, gpu)
     epilogue = _epilogue_cycles(problem, config)
     if config.pingpong:
         # Beside the other warpgroup's K loop an epilogue is slower, and slows that loop a little.
@@ -72,7 +74,7 @@ def fused_time(problem: Problem, config: GemmConfig, gpu: Hardware) -> float:
         helpers += _HELPER_LAUNCH * problem.weight_count + streaming_time(nbytes, gpu)
     elif problem.k % 8:  # The operands are copied to rows that TMA can address.
         helpers += 2 * _HELPER_LAUNCH + 3 * streaming_time(_operand_bytes(problem), gpu)
-    arithmetic = cycles / _CYCLES_PER_MICROSECOND
+    arithmetic = cycles / gpu.cycles_per_microsecond
     if problem.instructions:  # Its tiles' traffic overlaps the K loop less well.
         return (
             _GEMM_LAUNCH
@@ -80,6 +82,28 @@ def fused_time(problem: Problem, config: GemmConfig, gpu: Hardware) -> float:
             + helpers
         )
     return _GEMM_LAUNCH + _overlapped(arithmetic, memory) + helpers
+
+
+def _few_rows_time(problem: Problem, config: FewRowsConfig, gpu: Hardware) -> float:
+    """Its constants are the other kernel's, or counts of instructions. None is fitted yet."""
+    division, capacity = Division(config, problem.k), gpu.capacity(config.cluster_k)
+    grid = division.grid(max(problem.rows, 1), problem.column_tiles(config), capacity)
+    step = max(
+        STAGE_BYTES / _SM_INTAKE_BYTES_PER_CYCLE,
+        config.tile_m * config.tile_n * TILE_K / gpu.multiply_adds_per_cycle,
+        _LOAD_LATENCY_CYCLES / division.stages,
+    )
+    elements = config.tile_m * division.steps * TILE_K
+    before = 2 * elements / _SM_INTAKE_BYTES_PER_CYCLE
+    if problem.scan:
+        before += 400 + elements * (11 if problem.scan == "layer" else 8) / 128
+    after = 400 + 45 * config.cluster_k
+    turn = max(division.steps * step, after) + config.tile_m * 4
+    waves = _ceil_div(grid.row_blocks * grid.teams, capacity)
+    streaming = waves * grid.turns * turn / gpu.cycles_per_microsecond
+    memory = streaming_time(_operand_bytes(problem), gpu)
+    ends = waves * (before + after) / gpu.cycles_per_microsecond
+    return _HELPER_LAUNCH + ends + _overlapped(streaming, memory)
 
 
 def _mailbox_slowdown(problem: Problem, config: GemmConfig) -> float:
@@ -94,7 +118,7 @@ def _mailbox_slowdown(problem: Problem, config: GemmConfig) -> float:
 def cublas_time(problem: Problem, gpu: Hardware) -> float:
     alignment = math.gcd(8, problem.k, *problem.widths)
     efficiency, streaming_efficiency = _CUBLAS_EFFICIENCY[alignment]
-    rate = gpu.capacity(1) * _MULTIPLY_ADDS_PER_CYCLE * _CYCLES_PER_MICROSECOND * efficiency
+    rate = gpu.capacity(1) * gpu.multiply_adds_per_cycle * gpu.cycles_per_microsecond * efficiency
     product_bytes = 2 * problem.rows * problem.weight_rows
     arithmetic = problem.rows * problem.k * problem.weight_rows / rate
     time = _overlapped(
@@ -125,8 +149,8 @@ def split_time(problem: Problem, gpu: Hardware) -> float:
     return time
 
 
-def _step_cycles(problem: Problem, config: GemmConfig, column_blocks: int) -> float:
-    multiply = config.tile_m * config.tile_n * TILE_K / _MULTIPLY_ADDS_PER_CYCLE
+def _step_cycles(problem: Problem, config: GemmConfig, column_blocks: int, gpu: Hardware) -> float:
+    multiply = config.tile_m * config.tile_n * TILE_K / gpu.multiply_adds_per_cycle
     resident = (
         column_blocks == config.cluster_m == 1
         and 2 * problem.k * config.tile_n <= _RESIDENT_WEIGHT_BYTES - 20_000 * problem.input_bytes

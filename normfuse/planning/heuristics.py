@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Generic, Literal, TypeVar
 
-from normfuse.planning.cost import fused_time, split_time
+from normfuse.planning import few_rows
+from normfuse.planning.cost import cublas_time, fused_time, split_time
 from normfuse.planning.hardware import Hardware
 from normfuse.planning.problem import Problem
 from normfuse.planning.program_tilings import least_spilling, program_tilings
-from normfuse.protocol.config import MAX_CLUSTER_SIZE, AttentionConfig, GemmConfig
+from normfuse.protocol.config import MAX_CLUSTER_SIZE, AttentionConfig, FewRowsConfig, GemmConfig
 
 Config = TypeVar("Config", GemmConfig, AttentionConfig)
 
@@ -53,9 +54,9 @@ def choose(problem: Problem, gpu: Hardware) -> Explanation[GemmConfig]:
     if problem.fusion:
         return Explanation("fused", f"{problem.fusion} runs inside the GEMM", config)
     sized = problem._replace(rows=max(problem.rows, 1))
-    fused, split = fused_time(sized, config, gpu), split_time(sized, gpu)
+    fused, split = fused_time(sized, config, gpu), _split_time(sized, gpu)
     reason = f"an estimated {fused:.0f} µs fused against {split:.0f} µs split"
-    if fusing_pays(problem, fused, split):
+    if fused <= split if isinstance(config, FewRowsConfig) else fusing_pays(problem, fused, split):
         return Explanation("fused", reason, config)
     return Explanation("split", reason)
 
@@ -63,7 +64,15 @@ def choose(problem: Problem, gpu: Hardware) -> Explanation[GemmConfig]:
 def estimate(problem: Problem, gpu: Hardware) -> float:
     """Returns microseconds on the route that `choose` picks."""
     config = choose(problem, gpu).config
-    return fused_time(problem, config, gpu) if config else split_time(problem, gpu)
+    return fused_time(problem, config, gpu) if config else _split_time(problem, gpu)
+
+
+def _split_time(problem: Problem, gpu: Hardware) -> float:
+    """Before a standalone norm, the GEMM for few rows may take cuBLAS's place."""
+    time, bare = split_time(problem, gpu), Problem(problem.rows, problem.k, problem.widths)
+    if problem.reduces_rows and not problem.backward and few_rows.candidates(bare, gpu):
+        time += estimate(bare, gpu) - cublas_time(bare, gpu)
+    return time
 
 
 def pin(problem: Problem, gpu: Hardware, config: GemmConfig) -> Explanation[GemmConfig]:
@@ -90,7 +99,8 @@ def shortlist(problem: Problem, gpu: Hardware) -> list[GemmConfig | None]:
     First comes what `choose` picks.
     """
     sized = problem._replace(rows=max(problem.rows, 1))
-    ranked = sorted(candidates(problem, gpu), key=lambda config: fused_time(sized, config, gpu))
+    tilings = *candidates(problem, gpu), *few_rows.candidates(problem, gpu)
+    ranked = sorted(tilings, key=lambda config: fused_time(sized, config, gpu))
     options = dict.fromkeys([choose(problem, gpu).config, *ranked[:SHORTLIST], None])
     return [option for option in options if can_serve(problem, gpu, option)]
 
@@ -98,13 +108,19 @@ def shortlist(problem: Problem, gpu: Hardware) -> list[GemmConfig | None]:
 def can_serve(problem: Problem, gpu: Hardware, config: GemmConfig | None) -> bool:
     if config is None:
         return not problem.fusion or bool(problem.instructions)
+    if isinstance(config, FewRowsConfig) and not gpu.tries_new_kernels:
+        return False
     return not (_obstacle(problem) or _misfit(problem, config, gpu))
 
 
 def fastest(problem: Problem, gpu: Hardware) -> GemmConfig | None:
     """Returns the tiling to use if the problem is fused at all."""
     typical = next(rows for limit, rows in _ROW_CLASSES if problem.rows <= limit)
-    return _fastest(problem._replace(rows=typical), gpu)
+    config = _fastest(problem._replace(rows=typical), gpu)
+    if config and (rival := few_rows.fastest(problem, gpu)):
+        sized = problem._replace(rows=max(problem.rows, 1))
+        return min(config, rival, key=lambda each: fused_time(sized, each, gpu))
+    return config
 
 
 @functools.lru_cache(maxsize=1024)
@@ -168,6 +184,8 @@ def _obstacle(problem: Problem) -> str | None:
 
 def _misfit(problem: Problem, config: GemmConfig, gpu: Hardware) -> str | None:
     """Returns why this tiling cannot serve the problem, if it cannot."""
+    if isinstance(config, FewRowsConfig):
+        return few_rows.misfit(problem, config, gpu)
     if problem.paired and config.tile_n % 64:
         return "a gated pair needs tile_n to be a multiple of 64"
     if config.tile_n // (1 + problem.paired) % problem.column_multiple:

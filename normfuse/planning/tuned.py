@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
 
 from normfuse.kernels.sm90.attention.spec import HEAD_SIZES, check_cta_heads
-from normfuse.protocol.config import AttentionConfig, GemmConfig
+from normfuse.protocol.config import AttentionConfig, FewRowsConfig, GemmConfig
 from normfuse.runtime import cache
 
 FORMAT_VERSION = 1
@@ -113,7 +113,8 @@ def store(asked: Question, answer: Answer) -> None:
         **asked._asdict(),
         "problem": json.loads(asked.problem),
         "route": "fused" if answer else "split",
-        "config": answer and dataclasses.asdict(answer),
+        "config": answer
+        and {f.name: getattr(answer, f.name) for f in _chosen_fields(type(answer))},
     }
     digest = hashlib.sha256(json.dumps(asked).encode()).hexdigest()[:16]
     try:
@@ -157,9 +158,11 @@ def parse(record: Any) -> tuple[Question, Answer]:
     _check_fields("problem", problem, _PROBLEM_FIELDS[kernel])
     config = None
     if route == "fused":
-        fields = {field.name: type(field.default) for field in dataclasses.fields(_CONFIGS[kernel])}
-        _check_fields("config", record["config"], fields)
-        config = _CONFIGS[kernel](**record["config"])
+        values = record["config"]
+        is_for_few_rows = kernel == "gemm" and isinstance(values, dict) and "cluster_k" in values
+        kind = FewRowsConfig if is_for_few_rows else _CONFIGS[kernel]
+        _check_fields("config", values, {f.name: type(f.default) for f in _chosen_fields(kind)})
+        config = kind(**values)
     elif record.get("config") is not None:
         raise ValueError("its route is 'split', which takes no config")
     if isinstance(config, AttentionConfig):
@@ -169,6 +172,10 @@ def parse(record: Any) -> tuple[Question, Answer]:
     elif problem["rows"].bit_count() != 1:
         raise ValueError(f"its problem has {problem['rows']} rows; it must be a power of two")
     return question(record["gpu"], kernel, problem), config
+
+
+def _chosen_fields(kind: type[GemmConfig | AttentionConfig]) -> list[dataclasses.Field[object]]:
+    return [field for field in dataclasses.fields(kind) if field.init]
 
 
 def _check_fields(name: str, values: object, types: Mapping[str, type]) -> None:

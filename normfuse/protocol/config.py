@@ -1,11 +1,12 @@
 """These are the choices that shape a kernel."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 
 TILE_K = 64
 MAX_CLUSTER_SIZE = 8
 ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "bool": 1, "int8": 1, "uint8": 1}
 MAX_ACCUMULATORS = 192
+FEW_ROWS_HEIGHTS = 16, 32, 64, 128
 
 
 @dataclass(frozen=True)
@@ -24,10 +25,7 @@ class GemmConfig:
     pingpong: bool = True
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            value, kind = getattr(self, field.name), type(field.default)
-            if type(value) is not kind:
-                raise TypeError(f"{field.name} must be {kind.__name__}, got {value!r}")
+        _check_types(self)
         heights = (64, 128) if self.pingpong else (128, 256)
         if self.tile_m not in heights:
             raise ValueError(
@@ -59,6 +57,39 @@ class GemmConfig:
     def strips(self) -> int:
         """It says how many 64-row accumulators a warpgroup holds."""
         return self.tile_m // (64 if self.pingpong else 128)
+
+
+@dataclass(frozen=True)
+class FewRowsConfig(GemmConfig):
+    """It tiles the GEMM for few rows, in which the `cluster_k` CTAs of a cluster divide K."""
+
+    tile_m: int = 16
+    tile_n: int = field(default=64, init=False, repr=False)
+    cluster_m: int = field(default=1, init=False, repr=False)
+    cluster_n: int = field(default=1, init=False, repr=False)
+    pingpong: bool = field(default=False, init=False, repr=False)
+    cluster_k: int = 4
+
+    def __post_init__(self) -> None:
+        _check_types(self)
+        if self.tile_m not in FEW_ROWS_HEIGHTS:
+            raise ValueError(f"tile_m must be one of {FEW_ROWS_HEIGHTS}, got {self.tile_m}")
+        if not 2 <= self.cluster_k <= MAX_CLUSTER_SIZE:
+            raise ValueError(f"cluster_k must be 2 to {MAX_CLUSTER_SIZE}, got {self.cluster_k}")
+
+    def __str__(self) -> str:
+        return f"{self.tile_m}x{self.tile_n} tiles for few rows, K in {self.cluster_k} parts"
+
+    @property
+    def cluster_size(self) -> int:
+        return self.cluster_k
+
+
+def _check_types(config: GemmConfig) -> None:
+    for each in fields(config):
+        value, kind = getattr(config, each.name), type(each.default)
+        if type(value) is not kind:
+            raise TypeError(f"{each.name} must be {kind.__name__}, got {value!r}")
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from normfuse.kernels.rowwise.spec import FinishSumsSpec, RowwiseSpec, UnfoldSpec
+from normfuse.kernels.rowwise.spec import (
+    ActivationBackwardSpec,
+    FinishSumsSpec,
+    RowwiseSpec,
+    UnfoldSpec,
+)
 from normfuse.kernels.sm90.attention.spec import AttentionSpec, BackwardSpec
+from normfuse.kernels.sm90.few_rows.spec import FewRowsSpec
 from normfuse.kernels.sm90.gemm.spec import GemmSpec
 from normfuse.runtime.yields import add_yields
 
@@ -20,7 +26,14 @@ if TYPE_CHECKING:
     from normfuse.kernels.common.toolchain import Toolchain
 
 Spec: TypeAlias = (
-    GemmSpec | AttentionSpec | BackwardSpec | RowwiseSpec | UnfoldSpec | FinishSumsSpec
+    GemmSpec
+    | FewRowsSpec
+    | AttentionSpec
+    | BackwardSpec
+    | RowwiseSpec
+    | UnfoldSpec
+    | ActivationBackwardSpec
+    | FinishSumsSpec
 )
 """It is a frozen dataclass of everything that is compiled into a kernel."""
 

@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import normfuse
+from normfuse.compat.torch_private import inductor_backend, uses_cuda_graphs
 from tests.support.compiling import REWRITE_ALL, Rewriter, assert_same, results
 from tests.support.harness import assert_accurate, launched
 
@@ -488,3 +489,17 @@ def test_bad_options_are_refused(options, message):
     torch.compiler.reset()
     with pytest.raises(Exception, match=message):
         torch.compile(olmo_style, backend="normfuse", options=options)(**inputs_for(olmo_style))
+
+
+@pytest.mark.parametrize(
+    ("mode", "options", "expected"),
+    [
+        (None, {}, False),
+        ("reduce-overhead", {}, True),
+        ("max-autotune", {}, True),
+        ("max-autotune-no-cudagraphs", {}, False),
+        (None, {"triton.cudagraphs": True}, True),
+    ],
+)
+def test_cuda_graphs_are_noticed_in_the_mode_or_the_options(mode, options, expected):
+    assert uses_cuda_graphs(inductor_backend(mode, options, None)) is expected

@@ -50,6 +50,19 @@ def test_each_launch_goes_to_its_tensors_device_and_then_restores_the_current(ma
         assert launch_on_second_gpu(launch, tmp_path) == (1, 0), launch.kernel.spec
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["transposed", "offset"])
+def test_so_do_those_for_few_rows(layout, tmp_path, untried_kernels):
+    extras = [*harness.AFFINE, "residual"]
+    arguments = harness.chain_inputs("cpu", 16, (2048, 1536, (1024, 1024)), extras=extras)
+    arguments = tree_map_only(torch.Tensor, harness.LAYOUTS[layout], arguments)
+    arguments |= {"norm": "layer", "activation": "swiglu", "return_prenorm": True}
+    launches = planned_launches(normfuse.linear_norm_linear, arguments, training=True)
+    by_name = {harness.Launch.of(launch.kernel.spec).name: launch for launch in launches}
+    for name in ("few_rows", "few_rows_norm", "activation_backward"):
+        assert launch_on_second_gpu(by_name[name], tmp_path) == (1, 0), name
+
+
 def odd_sizes_call(device, rows):
     return normfuse.linear_norm_linear, harness.chain_inputs(device, rows, (100, 99, 72))
 

@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 import normfuse
 from normfuse import GemmConfig
 from normfuse.kernels.sm90.gemm.spec import SHARED_MEMORY_BYTES
+from normfuse.launch.devices import hardware_of
 from normfuse.planning import heuristics
-from normfuse.planning.cost import fused_time, split_time
+from normfuse.planning.cost import cublas_time, fused_time, split_time
 from normfuse.planning.hardware import H100, H200, Hardware
 from normfuse.planning.problem import Problem
 from tests.support import harness
@@ -122,3 +123,24 @@ def test_the_estimates_are_within_a_quarter_of_the_measured_times_and_pick_the_f
     assert (plan.route == "fused") == (times["normfuse"] < times["unfused"])
     assert fused_time(problem, plan.config, H100) == pytest.approx(times["normfuse"], rel=0.25)
     assert split_time(problem, H100) == pytest.approx(times["unfused"], rel=0.25)
+
+
+def test_an_h20_is_planned_at_its_own_tensor_rate():
+    """Its data sheet gives 148 TFLOP/s for 78 SMs, where an H100's gives 989 for 132."""
+    h20 = Hardware("NVIDIA H20", (78, 39, 24, 16, 14, 12, 8, 8), 4e6)
+    problem = Problem(16384, 8192, (8192,))
+    assert cublas_time(problem, h20) / cublas_time(problem, H100) == pytest.approx(989 / 148, 0.05)
+    assert H200.multiply_adds_per_cycle == H100.multiply_adds_per_cycle
+
+
+def test_a_slower_clock_slows_only_what_waits_for_the_tensor_cores():
+    slow = H100._replace(peak_megahertz=H100.peak_megahertz / 2)
+    for problem, ratio in ((Problem(16384, 8192, (8192,)), 2), (Problem(2**20, 32, (32,)), 1)):
+        assert cublas_time(problem, slow) / cublas_time(problem, H100) == pytest.approx(ratio, 0.02)
+
+
+@pytest.mark.gpu
+def test_the_driver_gives_the_clock_that_the_estimates_were_fitted_at():
+    gpu = hardware_of(0)
+    is_sxm = gpu.name in (H100.name, H200.name)
+    assert gpu.peak_megahertz == H100.peak_megahertz if is_sxm else 1000 < gpu.peak_megahertz < 2500

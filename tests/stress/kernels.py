@@ -10,7 +10,10 @@ from torch.utils._pytree import tree_leaves
 import normfuse
 from examples import adaln
 from normfuse import GemmConfig
+from normfuse.launch import untried
+from normfuse.ops.steps.activation_backward import activation_backward
 from normfuse.ops.steps.unfold import unfold
+from normfuse.protocol.config import FewRowsConfig
 from normfuse.reference.norms import Norm
 from tests.support import harness
 
@@ -51,6 +54,18 @@ def _half_aligned(rows):
 def _norm_linear(rows):
     given = harness.norm_linear_inputs("cuda", rows, 256, (256, 128), extras=harness.AFFINE)
     return given | {"norm": "layer", "config": GemmConfig(128, 128, 2, 1, False)}
+
+
+def _few_rows(rows):
+    given = harness.norm_linear_inputs(
+        "cuda", rows // 64, 1160, (1032, 1032), extras=harness.AFFINE
+    )
+    return given | {"norm": "layer", "activation": "swiglu", "config": FewRowsConfig(64, 3)}
+
+
+def _gated_pair(rows):
+    grad, *inputs = (harness.randn(rows, 264, device="cuda") for _ in range(3))
+    return {"activation": "swiglu", "grads": [grad], "inputs": inputs}
 
 
 def _norm(width, rows):
@@ -103,6 +118,10 @@ CALLS = {
         ),
         (),
         {"LazyPreNorm"},
+    ),
+    "few rows": Call(normfuse.norm_linear, _few_rows, (), {"few_rows_norm"}),
+    "activation's backward": Call(
+        untried.allowed()(activation_backward), _gated_pair, (), {"activation_backward"}
     ),
     "standalone norm": Call(normfuse.layer_norm, partial(_norm, 1024), *_ROWWISE),
     "standalone norm in clusters": Call(normfuse.rms_norm, partial(_norm, 65536), *_ROWWISE),

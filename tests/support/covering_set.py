@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import NamedTuple
 
@@ -9,10 +10,13 @@ import torch
 
 import normfuse
 from examples import adaln, epilogues, qk_norm_rope
+from examples.own_activation import QuickGelu
 from normfuse import GemmConfig
+from normfuse.launch import untried
 from normfuse.planning import heuristics
 from normfuse.planning.hardware import H100
 from normfuse.planning.problem import Problem
+from normfuse.protocol.config import FewRowsConfig
 from tests.support import harness
 from tests.support.planning import forced_plan, planned_specs
 from tests.support.programs.random_functions import RandomFunction
@@ -35,6 +39,7 @@ class Covered(NamedTuple):
     forced: object = AS_PLANNED
     """A tiling for the last GEMM of the forward pass, or `None` to split every GEMM."""
     expected: GemmConfig | None = None
+    is_untried: bool = False
 
     def __str__(self):
         return self.label
@@ -46,7 +51,10 @@ class Covered(NamedTuple):
         def is_meant(problem):
             return self.forced is None or "reduces_rows" not in problem
 
-        specs = plan() if self.forced is AS_PLANNED else forced_plan(self.forced, is_meant, plan)
+        with untried.allowed() if self.is_untried else nullcontext():
+            specs = (
+                plan() if self.forced is AS_PLANNED else forced_plan(self.forced, is_meant, plan)
+            )
         (spec,) = {spec for spec in specs if self.words in str(spec)}
         assert self.expected is None or spec.config == self.expected
         return spec
@@ -243,6 +251,34 @@ def functions():
         yield function(f"random {seed}", lambda seed=seed: RandomFunction(seed).arguments)
 
 
+def few_rows(k, config, norm, activation, dtype=torch.bfloat16, is_transposed=False):
+    def arguments():
+        given = harness.norm_linear_inputs("meta", 64, k, (760, 760), dtype, harness.AFFINE)
+        if is_transposed:
+            given["weight"] = tuple(map(harness.transposed, given["weight"]))
+        options = {"norm": norm, "activation": activation, "config": config}
+        return in_fp32(given, "norm_weight") | options
+
+    label = f"few rows {norm} {activation} K={k} {config}"
+    return Covered(label, "few rows", normfuse.norm_linear, arguments, True, expected=config)
+
+
+def few_rows_kernels():
+    yield few_rows(4096, FewRowsConfig(16, 8), "rms", "swiglu", is_transposed=True)
+    yield few_rows(520, FewRowsConfig(64, 5), "layer", "gelu", torch.float16)
+    yield few_rows(512, FewRowsConfig(128, 8), "layer", "geglu")
+    chain = partial(harness.chain_inputs, "meta", 16, (2048, 1536, 64), extras=["bias", "residual"])
+    yield Covered("few rows plain", "Plain", normfuse.linear_norm_linear, chain, is_untried=True)
+
+
+def activation_backward(activation, width):
+    def arguments():
+        return harness.norm_linear_inputs("meta", width=(width, width)) | {"activation": activation}
+
+    label, words = f"backward of {activation} N={width}", "activation_backward"
+    return Covered(label, words, normfuse.norm_linear, arguments, True, is_untried=True)
+
+
 COVERING_SET = [
     *itertools.starmap(forward_epilogue, chosen_row_tilings(FORWARD_BYTES, False)),
     *itertools.starmap(backward_epilogue, chosen_row_tilings(BACKWARD_BYTES, True)),
@@ -250,6 +286,9 @@ COVERING_SET = [
     *itertools.starmap(other_layout, itertools.product((1000, 1001), (True, False))),
     *itertools.chain.from_iterable(map(rowwise_kernels, ROW_WIDTHS)),
     unfold(),
+    *few_rows_kernels(),
+    activation_backward("geglu", 264),
+    activation_backward(QuickGelu(), 99),
     *attention_kernels(),
     *functions(),
 ]

@@ -9,10 +9,12 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import normfuse
 from normfuse.kernels.sm90.attention.spec import AttentionSpec, BackwardSpec
+from normfuse.kernels.sm90.few_rows.spec import FewRowsSpec
 from normfuse.kernels.sm90.gemm.spec import GemmSpec
 from tests.support import formulas
 
 _KINKS = {"relu": [0], "leaky_relu": [0], "hardswish": [-3, 3]}
+_NORMS = "NormForward", "LazyPreNorm", "few_rows_norm", "norm_forward", "attention"
 launches = []
 ROOT = Path(__file__).parents[2]
 AS_PLANNED = "fused or split, whichever `explain` says"
@@ -29,6 +31,8 @@ class Launch(NamedTuple):
             is_function = hasattr(spec.fusion, "program")
             is_named = getattr(spec.fusion, "norm", None) or spec.fusion_key or is_function
             return Launch(type(spec.fusion).__name__ if is_named else "GEMM", spec.config, spec)
+        if isinstance(spec, FewRowsSpec):
+            return Launch("few_rows_norm" if spec.norm else "few_rows", spec.config, spec)
         if isinstance(spec, AttentionSpec):
             return Launch("attention", normfuse.AttentionConfig(spec.cta_heads), spec)
         if isinstance(spec, BackwardSpec):
@@ -121,8 +125,7 @@ def check(
         norms = [
             (launch.name, launch.config)
             for launch in launches[before:]
-            if launch.name in ("NormForward", "LazyPreNorm", "norm_forward", "attention")
-            or op is normfuse.gemm
+            if launch.name in _NORMS or op is normfuse.gemm
         ]
         if route == "torch" or not all(t.numel() for t in tensors_in(arguments)):
             assert route != "torch" or not norms

@@ -8,12 +8,13 @@ from torch.fx import GraphModule
 from normfuse.compiler.graph.nodes import example, is_tensor, name
 from normfuse.compiler.graph.sizes import hint
 from normfuse.compiler.policy import FEWEST_ROWS
+from normfuse.planning import few_rows
 
 _GEMMS = "linear", "addmm", "matmul", "aten.linear.default", "aten.addmm.default", "aten.mm.default"
 
 
-def guard_rows(module: GraphModule) -> None:
-    """Makes Dynamo compile once more, when a linear layer's rows first cross the threshold."""
+def guard_rows(module: GraphModule, serves_few_rows: bool = False) -> None:
+    """Makes Dynamo compile once more, when a linear layer's rows first cross a threshold."""
     for body in module.modules():
         for node in body.graph.nodes if isinstance(body, GraphModule) else ():
             if name(node) not in _GEMMS or not is_tensor(node):
@@ -22,3 +23,5 @@ def guard_rows(module: GraphModule) -> None:
             rows = math.prod(example(node).shape[:-1])
             if has_matrix and isinstance(rows, torch.SymInt) and hint(rows) is not None:
                 bool(rows >= FEWEST_ROWS)  # Asking is what adds the guard.
+                if serves_few_rows:
+                    bool(rows <= few_rows.MOST_ROWS)

@@ -9,7 +9,7 @@ from normfuse.compiler.graph import nodes
 from normfuse.compiler.patterns.rewrite import Rewrite
 from normfuse.compiler.patterns.rivals import rival_region
 from normfuse.compiler.patterns.stand_ins import StandInCall, call_on_stand_ins
-from normfuse.compiler.policy import FEWEST_ROWS
+from normfuse.compiler.policy import FEWEST_ROWS, Policy
 from normfuse.launch.devices import hardware_of
 from normfuse.ops.norm_linear import norm_linear
 from normfuse.ops.steps.input_linear import InputLinear
@@ -18,6 +18,7 @@ from normfuse.ops.steps.projection import Projection
 from normfuse.planning.cost import split_time, streaming_time
 from normfuse.planning.heuristics import estimate
 from normfuse.planning.problem import Problem
+from normfuse.protocol.config import FewRowsConfig
 from normfuse.reference.norms import Norm
 
 _LEAST_SHARE_SAVED = 0.03
@@ -30,20 +31,21 @@ class Verdict(NamedTuple):
     objection: str | None
 
 
-def judge(rewrite: Rewrite, imagine_h100: bool) -> Verdict:
-    if not (call := call_on_stand_ins(rewrite, imagine_h100)):
+def judge(rewrite: Rewrite, policy: Policy) -> Verdict:
+    if not (call := call_on_stand_ins(rewrite, imagine_h100=policy.only_report)):
         return Verdict(None, 0, "its sizes depend on data")
     route, is_attention = call.plan.route, "q" in call.arguments
     rows = math.prod(call.arguments["q"].shape[:-2] if is_attention else call.x.shape[:-1])
     if route != "fused":
         return Verdict(route, 0, call.plan.reason)
-    if rows < FEWEST_ROWS:
+    is_decoding = policy.serves_few_rows and isinstance(call.plan.config, FewRowsConfig)
+    if rows < FEWEST_ROWS and not is_decoding:
         return Verdict(route, 0, f"{rows} rows are too few")
     if is_attention:
         return Verdict(route, math.inf, None)
 
     gpu, arrangements = hardware_of(call.device.index), _arrangements(call, rows)
-    if objection := rival_region(rewrite.candidate, rows, call.training, gpu):
+    if not is_decoding and (objection := rival_region(rewrite.candidate, rows, call.training, gpu)):
         return Verdict(route, 0, objection)
     theirs = sum(split_time(problem, gpu) for problem in arrangements[0])
     ours = min(sum(estimate(problem, gpu) for problem in each) for each in arrangements)

@@ -8,11 +8,13 @@ from functools import cached_property
 from typing import TypeAlias
 
 from normfuse.kernels.rowwise.tensors import (
+    ActivationBackwardTensors,
     FoldTensors,
     NormBackwardTensors,
     NormForwardTensors,
     UnfoldTensors,
 )
+from normfuse.protocol.activation import ActivationChoice
 from normfuse.protocol.config import ITEM_BYTES, MAX_CLUSTER_SIZE
 
 MAX_WIDTH = 131072
@@ -120,6 +122,18 @@ class UnfoldSpec:
 
     def __str__(self) -> str:
         return f"unfold (weights' gradients), {self.dtypes.weight}"
+
+
+@dataclass(frozen=True)
+class ActivationBackwardSpec:
+    dtypes: ActivationBackwardTensors[str]
+    activation: ActivationChoice
+    width: int
+    vector: int
+
+    def __str__(self) -> str:
+        kind = f"{'gated ' * bool(self.dtypes.second)}{self.activation}"
+        return f"activation_backward ({kind}), {self.dtypes.grad}, width {self.width}"
 
 
 @dataclass(frozen=True)

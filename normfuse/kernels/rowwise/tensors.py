@@ -70,6 +70,14 @@ class UnfoldTensors(NamedTuple, Generic[T]):
     grad_norm_bias: PerColumn[T]
 
 
+class ActivationBackwardTensors(NamedTuple, Generic[T]):
+    grad: Matrix[T]
+    first: Matrix[T]
+    second: Matrix[T] | None
+    grad_first: Matrix[T]
+    grad_second: Matrix[T] | None
+
+
 def axes_of(record: type) -> list[tuple[str, ...]]:
     """Returns the names of each tensor's axes, from its annotation."""
     axes = []

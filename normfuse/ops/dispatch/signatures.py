@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from normfuse.ops.dispatch.observers import PLAIN_TENSORS
-from normfuse.protocol.config import AttentionConfig, GemmConfig
+from normfuse.protocol.config import AttentionConfig, FewRowsConfig, GemmConfig
 
-_OPTION_TYPES = frozenset((bool, int, str, torch.dtype, GemmConfig, AttentionConfig))
+_OPTION_TYPES = frozenset((bool, int, str, torch.dtype, GemmConfig, FewRowsConfig, AttentionConfig))
 _SEQUENCE_TYPES = frozenset((tuple, list, torch.Size))
 
 

@@ -10,14 +10,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from normfuse.launch import epilogues
+from normfuse.launch.devices import hardware_of, reason_for_torch
 from normfuse.launch.gemm import launch_gemm, operands_of
 from normfuse.launch.layout import as_rows, empty_statistics, optional_rows, statistics_rows
 from normfuse.ops.dispatch.autograd import gradient_dtype, is_trained
-from normfuse.ops.steps import checks
+from normfuse.ops.steps import checks, routing
 from normfuse.ops.steps.norm_backward import sum_rows
 from normfuse.ops.steps.normalize import Normalized, Wanted, normalize, prenorm_dtype
+from normfuse.planning import few_rows
 from normfuse.planning.problem import Problem
-from normfuse.protocol.config import GemmConfig
+from normfuse.protocol.config import FewRowsConfig, GemmConfig
 from normfuse.reference.norms import Norm
 
 
@@ -83,7 +85,7 @@ class InputLinear(NamedTuple):
         x, residual = as_rows(self.x), optional_rows(self.residual)
         post_residual = optional_rows(post_residual)
         if config is None:
-            product = F.linear(x, self.weight, self.bias)
+            product = self._replace(residual=None).run(self._few_rows_config())
             return normalize(product, norm, wanted, x.dtype, residual, post_residual)
 
         shape = x.shape[0], self.weight.shape[0]
@@ -107,6 +109,17 @@ class InputLinear(NamedTuple):
         )
         launch_gemm(fusion, config, [x], [self.weight], [arguments])
         return Normalized(y, z, stats)
+
+    def _few_rows_config(self) -> FewRowsConfig | None:
+        """Returns the tiling, if the GEMM for few rows is to take cuBLAS's place before a norm."""
+        x, (width, k) = self.x, self.weight.shape
+        if reason_for_torch(x.device, x.dtype, width):
+            return None
+        bare = Problem(math.prod(x.shape[:-1]), k, (width,))
+        if not few_rows.is_considered(bare.rows, hardware_of(x.get_device())):
+            return None
+        config = routing.plan_gemm(x.device, x.dtype, bare).config
+        return config if isinstance(config, FewRowsConfig) else None
 
     def saved(self) -> "SavedInputLinear":
         needs_product = is_trained(self.x) or is_trained(self.weight) or is_trained(self.bias)

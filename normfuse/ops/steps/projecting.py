@@ -10,13 +10,15 @@ from torch import Tensor
 from normfuse.extend import registry
 from normfuse.launch import epilogues, rowwise
 from normfuse.launch.devices import hardware_of
+from normfuse.launch.few_rows import launch_few_rows
 from normfuse.launch.gemm import launch_gemm, operands_of
 from normfuse.launch.layout import as_rows, has_tma_rows, statistics_rows, with_shape
 from normfuse.launch.rowwise import Folded
 from normfuse.ops.steps import routing
 from normfuse.ops.steps.projection import Projected, Projection, needs_fold
 from normfuse.planning import heuristics
-from normfuse.protocol.config import GemmConfig
+from normfuse.protocol.config import FewRowsConfig, GemmConfig
+from normfuse.protocol.fusion import Fusion
 from normfuse.reference.activations import GATED, activate
 from normfuse.reference.norms import Norm, apply_affine, statistics_dtype
 
@@ -38,8 +40,13 @@ def project_lazily(
     leading: Sequence[int],
     stats: Tensor | None,
 ) -> Projected:
-    """Runs Lazy Pre-Norm on the matrix `x`. To be given `stats` to fill means training."""
+    """Normalises the matrix `x` inside the GEMM. To be given `stats` to fill means training."""
     outputs = projection.empty_outputs(leading, stats is not None)
+    if isinstance(config, FewRowsConfig):  # Its CTAs normalise `x` itself, so nothing is folded.
+        linears = _unfolded(projection)
+        fusion, arguments = _epilogue(x, _Scan(), projection.activation, linears, outputs)
+        launch_few_rows(fusion, config, x, projection.weights, arguments, norm, stats)
+        return outputs
     scan = _Scan(norm.kind, norm.eps, None, stats)
     if needs_fold(norm, x.dtype):
         linears = _folded(projection, norm, wants_sums=norm.kind == "layer")
@@ -105,6 +112,13 @@ def _launch(
     config: GemmConfig,
     outputs: Projected,
 ) -> None:
+    fusion, arguments = _epilogue(x, scan, activation, linears, outputs)
+    launch_gemm(fusion, config, [x], [linear.weight for linear in linears], arguments)
+
+
+def _epilogue(
+    x: Tensor, scan: _Scan, activation: str, linears: Sequence[Folded], outputs: Projected
+) -> tuple[Fusion, list[Sequence[object]]]:
     is_gated = activation in GATED
     choice = registry.activation_of(GATED.get(activation, activation))
     fusion = epilogues.lazy_prenorm(scan.kind, x.shape[1], choice, is_gated)
@@ -127,7 +141,7 @@ def _launch(
             )
         )
         rstd = mean = None  # The first weight's tiles store the statistics.
-    launch_gemm(fusion, config, [x], [linear.weight for linear in linears], arguments)
+    return fusion, arguments
 
 
 def _linear_operands(

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from normfuse.extend import registry
 from normfuse.launch.layout import as_rows, optional_rows
 from normfuse.ops.dispatch.autograd import gradient_dtype, is_trained
+from normfuse.ops.steps.activation_backward import activation_backward
 from normfuse.ops.steps.norm_backward import (
     Incoming,
     NormGradients,
@@ -20,7 +20,7 @@ from normfuse.ops.steps.norm_backward import (
 )
 from normfuse.ops.steps.projection import Projection
 from normfuse.ops.steps.unfold import Unfolded, folded_gradient, unfold
-from normfuse.reference.activations import GATED, activate_backward
+from normfuse.reference.activations import GATED
 from normfuse.reference.norms import Norm
 
 
@@ -108,9 +108,8 @@ class Regrouped(NamedTuple):
     ) -> RegroupedGradients:
         """`z`'s gradient comes as a matrix, in each of the dtypes that is given."""
         grad_h, grad_z = optional_rows(grad_h), optional_rows(grad_z)
-        activation = registry.activation_of(self.activation)
-        grads = activate_backward(
-            activation, list(map(optional_rows, grad_ys)), self.preactivations
+        grads = activation_backward(
+            self.activation, list(map(optional_rows, grad_ys)), self.preactivations
         )
         pairs = list(zip(self.layers, grads, strict=True))
         used = [(layer, grad) for layer, grad in pairs if grad is not None]

@@ -1,1 +1,1 @@
-"""This is Hopper's one GEMM, which every fusion rides on. Start at `kernel.py`."""
+"""This is Hopper's main GEMM, which every fusion rides on. Start at `kernel.py`."""

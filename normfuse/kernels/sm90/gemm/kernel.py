@@ -8,10 +8,11 @@ In *ping-pong* the warpgroups take alternate tiles and turns on the tensor cores
 epilogue hides behind the other's K loop. Otherwise each takes half the rows of every tile.
 """
 
-from typing import Any
+from collections.abc import Sequence
 
 import cutlass
 import cutlass.cute as cute
+from cuda.bindings.driver import CUstream
 from cutlass import Int32
 from cutlass.memory import SmemAllocator
 
@@ -20,11 +21,11 @@ from normfuse.kernels.common.control import only_if, runtime_range
 from normfuse.kernels.sm90 import roles
 from normfuse.kernels.sm90.gemm.epilogue import Epilogue, EpilogueMemory
 from normfuse.kernels.sm90.gemm.mainloop import MainLoop
-from normfuse.kernels.sm90.gemm.operands import describe_arguments
+from normfuse.kernels.sm90.gemm.operands import Arguments, describe_arguments
 from normfuse.kernels.sm90.gemm.pipeline import Stages
 from normfuse.kernels.sm90.gemm.scheduler import TileScheduler
 from normfuse.kernels.sm90.gemm.spec import CONSUMER_WARPS, GemmSpec
-from normfuse.kernels.sm90.tma import describe, load_operation
+from normfuse.kernels.sm90.tma import Descriptor, describe, load_operation
 from normfuse.protocol.config import TILE_K
 
 _PRODUCER_REGISTERS = 24
@@ -38,12 +39,12 @@ class Gemm:
     def __call__(
         self,
         on_device: cute.Tensor,
-        xs: Any,
-        weights: Any,
-        arguments: Any,
-        mailboxes: Any,
+        xs: Sequence[cute.Tensor],
+        weights: Sequence[cute.Tensor],
+        arguments: Arguments,
+        mailboxes: cute.Tensor | None,
         max_clusters: Int32,
-        stream: Any,
+        stream: CUstream,
     ) -> None:
         spec, config = self.spec, self.spec.config
         x_tmas = tuple(
@@ -74,7 +75,13 @@ class Gemm:
 
     @cute.kernel(preprocess=False)
     def normfuse_gemm(
-        self, xs: Any, weights: Any, arguments: Any, mailboxes: Any, scanned: Any, rows: Int32
+        self,
+        xs: Sequence[Descriptor],
+        weights: Sequence[Descriptor],
+        arguments: Arguments,
+        mailboxes: cute.Tensor | None,
+        scanned: cute.Tensor | None,
+        rows: Int32,
     ) -> None:
         spec, smem, warp = self.spec, SmemAllocator(), cute.arch.warp_idx()
         scheduler = TileScheduler(spec, rows)
