@@ -91,6 +91,25 @@ def rotating(*shape, dtype=torch.bfloat16):
     return lambda call: copies[call % count]
 
 
+def copies_beyond_l2(nbytes):
+    return max(math.ceil(_BEYOND_L2_BYTES / nbytes), 4)
+
+
+def graph_times(contenders, calls):
+    """Times each contender's first `calls` calls as one CUDA graph. Returns the time for one."""
+
+    def captured(contender):
+        contender(0)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            for call in range(calls):
+                contender(call)
+        return lambda _: graph.replay()
+
+    replays = {name: captured(contender) for name, contender in contenders.items()}
+    return {name: time / calls for name, time in device_times(replays).items()}
+
+
 def inductor(function):
     return torch.compile(function, fullgraph=True, dynamic=False)
 

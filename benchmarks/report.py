@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks import charts
 
-_PERCENTAGES = ("hidden", "gap closed", "time saved", "glue removed")
+_PERCENTAGES = ("hidden", "gap closed", "time saved", "glue removed", "of the bandwidth")
 
 
 def _figure(name, value):

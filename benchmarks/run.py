@@ -10,14 +10,16 @@ import sys
 import tempfile
 import traceback
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import torch
 import torch._inductor.config
 from torch.utils._pytree import tree_leaves
 
-from benchmarks import models, report
+from benchmarks import report
+from benchmarks.suites import models
+from normfuse.launch import untried
 
 SUITES = (
     "linear_norm",
@@ -28,6 +30,10 @@ SUITES = (
     "models",
     "fusions",
     "functions",
+    "decoding",
+    "eager",
+    "draws",
+    "tilings",
 )
 _WARMING_BYTES = 8 << 30
 
@@ -43,7 +49,7 @@ print(time.perf_counter() - start)
 
 
 def select(suite, pattern):
-    cases = importlib.import_module(f"benchmarks.{suite}").cases()
+    cases = importlib.import_module(f"benchmarks.suites.{suite}").cases()
     return [case for case in cases if pattern in f"{case.group}: {case.name}"]
 
 
@@ -55,11 +61,16 @@ def fresh_trial(case):
     return case.build()
 
 
+def kernels_for(options):
+    return untried.allowed() if options.untried else nullcontext()
+
+
 def warm(job):
     """Fill the compilers' disk caches for one case."""
-    suite, pattern, index = job
-    with suppress(Exception):  # A real fault comes back, and is reported, when the case is timed.
-        for contender in fresh_trial(select(suite, pattern)[index]).contenders.values():
+    suite, options, index = job
+    # A real fault comes back, and is reported, when the case is timed.
+    with suppress(Exception), kernels_for(options):
+        for contender in fresh_trial(select(suite, options.only)[index]).contenders.values():
             contender(0)
     torch.cuda.empty_cache()
 
@@ -138,6 +149,9 @@ def main():
         "--only", default="", help="run the cases whose 'group: name' has this text"
     )
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), help="results folder")
+    parser.add_argument(
+        "--untried", action="store_true", help="let the ops use kernels that users do not get yet"
+    )
     options = parser.parse_args()
     if unknown := set(options.suites) - set(SUITES):
         parser.error(f"unknown suite {unknown.pop()}; choose from {', '.join(SUITES)}")
@@ -145,7 +159,7 @@ def main():
         parser.error("the benchmarks need a Hopper GPU")
 
     suites = {suite: select(suite, options.only) for suite in options.suites or SUITES}
-    jobs = [(suite, options.only, i) for suite, cases in suites.items() for i in range(len(cases))]
+    jobs = [(suite, options, i) for suite, cases in suites.items() for i in range(len(cases))]
     if not jobs:
         parser.error(f"no case matches {options.only!r}")
     workers = min(len(jobs), os.cpu_count(), torch.cuda.mem_get_info()[0] // _WARMING_BYTES)
@@ -156,7 +170,9 @@ def main():
     options.out.mkdir(parents=True, exist_ok=True)
     failures = 0
     for suite, cases in suites.items():
-        summary = run_suite(suite, cases)
+        with kernels_for(options):
+            summary = run_suite(suite, cases)
+        summary["environment"] += ", with untried kernels" * options.untried
         failures += len(cases) - len(summary["results"])
         if suite == "linear_norm" and not options.only:
             summary["first_call_seconds"] = round(first_call_seconds(), 1)

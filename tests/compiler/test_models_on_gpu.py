@@ -10,7 +10,7 @@ from torch import nn
 
 from benchmarks import architectures
 from benchmarks.architectures import ARCHITECTURES, Architecture, Workload, hugging_face
-from benchmarks.models import WORKLOADS
+from benchmarks.suites.models import WORKLOADS
 from tests.support.harness import launched
 
 pytestmark = [pytest.mark.slow, pytest.mark.gpu]

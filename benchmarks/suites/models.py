@@ -162,7 +162,7 @@ def _first_call_seconds(name, mode, compiler):
     with tempfile.TemporaryDirectory() as empty:
         caches = "NORMFUSE_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"
         environment = os.environ | {cache: f"{empty}/{cache}" for cache in caches}
-        command = [sys.executable, "-m", "benchmarks.models", name, mode, compiler]
+        command = [sys.executable, "-m", "benchmarks.suites.models", name, mode, compiler]
         return float(subprocess.check_output(command, env=environment).split()[-1])
 
 
