@@ -13,12 +13,8 @@ MOST_ROWS = 256
 _ROW_CLASSES = 16, 64, MOST_ROWS
 
 
-def is_considered(rows: int, gpu: Hardware) -> bool:
-    return gpu.tries_new_kernels and rows <= MOST_ROWS
-
-
 def candidates(problem: Problem, gpu: Hardware) -> list[FewRowsConfig]:
-    if not is_considered(problem.rows, gpu):
+    if not gpu.tries_new_kernels or problem.rows > MOST_ROWS:
         return []
     heights = [height for height in FEW_ROWS_HEIGHTS if height <= _row_class(problem)]
     pairs = itertools.product(heights, range(2, MAX_CLUSTER_SIZE + 1))

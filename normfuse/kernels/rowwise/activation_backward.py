@@ -14,13 +14,12 @@ from cutlass.cute.runtime import make_fake_stream, make_fake_tensor
 
 from normfuse.kernels.common.activation import with_derivative
 from normfuse.kernels.common.fragment import DTYPES, widen
-from normfuse.kernels.rowwise.base import Access
+from normfuse.kernels.rowwise.base import SHARED_MEMORY_PERCENT, Access
 from normfuse.kernels.rowwise.spec import ActivationBackwardSpec
 from normfuse.kernels.rowwise.tensors import ActivationBackwardTensors
 
 _THREADS = 256
 _ACCESSES = 2
-_SHARED_MEMORY_PERCENT = 14  # Left out, the DSL asks a driver, which may not be there.
 
 
 def fake_arguments(spec: ActivationBackwardSpec) -> tuple[object, ...]:
@@ -47,7 +46,7 @@ class ActivationBackward:
             grid=(Int32((vectors - 1) // (_THREADS * _ACCESSES) + 1), 1, 1),
             block=(_THREADS, 1, 1),
             min_blocks_per_mp=3,
-            preferred_smem_carveout=_SHARED_MEMORY_PERCENT,
+            preferred_smem_carveout=SHARED_MEMORY_PERCENT,
             stream=stream,
         )
 

@@ -14,7 +14,7 @@ from normfuse.kernels.rowwise.spec import RowwiseSpec
 from normfuse.kernels.rowwise.tensors import axes_of
 
 # Enough for a full SM of small blocks. Left out, the DSL asks a driver, which may not be there.
-_SHARED_MEMORY_PERCENT = 14
+SHARED_MEMORY_PERCENT = 14
 
 Vector: TypeAlias = cute.TensorSSA
 """It holds the `spec.vector` consecutive elements of one access."""
@@ -59,7 +59,7 @@ class RowwiseKernel:
             block=(spread.block_threads, 1, 1),
             cluster=(spread.peers, 1, 1) if spread.peers > 1 else None,
             min_blocks_per_mp=spread.blocks_per_sm,
-            preferred_smem_carveout=100 if self.spec.stages > 1 else _SHARED_MEMORY_PERCENT,
+            preferred_smem_carveout=100 if self.spec.stages > 1 else SHARED_MEMORY_PERCENT,
             stream=stream,
             use_pdl=True,
         )

@@ -12,11 +12,11 @@ from cutlass.cute.runtime import make_fake_stream, make_fake_tensor
 from cutlass.memory import SmemAllocator
 
 from normfuse.kernels.common.control import Variable, only_if, runtime_range
+from normfuse.kernels.rowwise.base import SHARED_MEMORY_PERCENT
 from normfuse.kernels.rowwise.spec import FinishSumsSpec
 
 _WARPS = 16
 _ROWS_IN_FLIGHT = 16
-_SHARED_MEMORY_PERCENT = 14  # Left out, the DSL asks a driver, which may not be there.
 
 
 def fake_arguments(spec: FinishSumsSpec) -> tuple[object, ...]:
@@ -35,7 +35,7 @@ class FinishSums:
             grid=(sum(each.shape[0] * _column_blocks(each) for each in sums), 1, 1),
             block=(32 * _WARPS, 1, 1),
             min_blocks_per_mp=2,
-            preferred_smem_carveout=_SHARED_MEMORY_PERCENT,
+            preferred_smem_carveout=SHARED_MEMORY_PERCENT,
             stream=stream,
         )
 

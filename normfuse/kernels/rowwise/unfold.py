@@ -18,11 +18,11 @@ from cutlass.memory import SmemAllocator
 
 from normfuse.kernels.common.control import Variable, only_if, runtime_range
 from normfuse.kernels.common.fragment import DTYPES
+from normfuse.kernels.rowwise.base import SHARED_MEMORY_PERCENT
 from normfuse.kernels.rowwise.spec import UnfoldSpec
 from normfuse.kernels.rowwise.tensors import UnfoldTensors, axes_of
 
 _WARPS = 32
-_SHARED_MEMORY_PERCENT = 14  # Left out, the DSL asks a driver, which may not be there.
 _ROWS_IN_FLIGHT = 4
 
 
@@ -45,7 +45,7 @@ class Unfold:
             grid=(blocks, 1, 1),
             block=(32 * _WARPS, 1, 1),
             min_blocks_per_mp=1,
-            preferred_smem_carveout=_SHARED_MEMORY_PERCENT,
+            preferred_smem_carveout=SHARED_MEMORY_PERCENT,
             stream=stream,
         )
 

@@ -9,15 +9,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from normfuse.launch import epilogues
-from normfuse.launch.devices import hardware_of, reason_for_torch
+from normfuse.launch import epilogues, untried
+from normfuse.launch.devices import reason_for_torch
 from normfuse.launch.gemm import launch_gemm, operands_of
 from normfuse.launch.layout import as_rows, empty_statistics, optional_rows, statistics_rows
 from normfuse.ops.dispatch.autograd import gradient_dtype, is_trained
 from normfuse.ops.steps import checks, routing
 from normfuse.ops.steps.norm_backward import sum_rows
 from normfuse.ops.steps.normalize import Normalized, Wanted, normalize, prenorm_dtype
-from normfuse.planning import few_rows
+from normfuse.planning.few_rows import MOST_ROWS
 from normfuse.planning.problem import Problem
 from normfuse.protocol.config import FewRowsConfig, GemmConfig
 from normfuse.reference.norms import Norm
@@ -113,12 +113,11 @@ class InputLinear(NamedTuple):
     def _few_rows_config(self) -> FewRowsConfig | None:
         """Returns the tiling, if the GEMM for few rows is to take cuBLAS's place before a norm."""
         x, (width, k) = self.x, self.weight.shape
-        if reason_for_torch(x.device, x.dtype, width):
+        rows = math.prod(x.shape[:-1])
+        is_considered = untried.is_allowed() and rows <= MOST_ROWS
+        if not is_considered or reason_for_torch(x.device, x.dtype, width):
             return None
-        bare = Problem(math.prod(x.shape[:-1]), k, (width,))
-        if not few_rows.is_considered(bare.rows, hardware_of(x.get_device())):
-            return None
-        config = routing.plan_gemm(x.device, x.dtype, bare).config
+        config = routing.plan_gemm(x.device, x.dtype, Problem(rows, k, (width,))).config
         return config if isinstance(config, FewRowsConfig) else None
 
     def saved(self) -> "SavedInputLinear":

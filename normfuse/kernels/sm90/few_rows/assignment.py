@@ -1,7 +1,7 @@
 """This is one CTA's share of the work: a block of rows, a part of K, and some column tiles."""
 
 import cutlass.cute as cute
-from cutlass import Boolean, Int32
+from cutlass import Int32
 
 from normfuse.kernels.sm90.few_rows.spec import FewRowsSpec
 
@@ -23,9 +23,3 @@ class Assignment:
 
     def column(self, turn: Int32 | int) -> Int32:
         return self.team + turn * self._teams
-
-    def within(self, column: Int32, tiles: range) -> Boolean | bool:
-        """Tells whether the column tile belongs to a segment."""
-        if len(tiles) == self._spec.column_tiles:
-            return True
-        return (column >= tiles.start) & (column < tiles.stop)

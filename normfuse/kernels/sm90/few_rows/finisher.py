@@ -35,7 +35,7 @@ class Finisher:
         for turn in runtime_range(0, self._assignment.turns):
             column = self._assignment.column(turn)
             for segment, tiles in enumerate(self._spec.segment_tiles):
-                with only_if(self._assignment.within(column, tiles)):
+                with only_if(self._spec.within(column, tiles)):
                     self._finish(turn, segment, column - tiles.start)
         cute.arch.cp_async_bulk_wait_group(0, read=True)
 

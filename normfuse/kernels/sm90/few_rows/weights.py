@@ -7,11 +7,10 @@ from cutlass.memory import SmemAllocator
 
 from normfuse.kernels.common.barrier import Barriers
 from normfuse.kernels.common.control import only_if, runtime_range
-from normfuse.kernels.common.fragment import DTYPES
 from normfuse.kernels.sm90.few_rows.assignment import Assignment
 from normfuse.kernels.sm90.few_rows.spec import MULTIPLYING_WARPS, STAGE_BYTES, FewRowsSpec
-from normfuse.kernels.sm90.tma import Coordinate, Descriptor, TileCopy, tile_layout, tile_slots
-from normfuse.protocol.config import TILE_K
+from normfuse.kernels.sm90.gemm.slots import weight_slots
+from normfuse.kernels.sm90.tma import Coordinate, Descriptor, TileCopy
 
 _PREFETCH_STEPS = 16
 
@@ -25,13 +24,7 @@ class WeightRing:
         weights: Sequence[Descriptor],
     ) -> None:
         self._spec, self._assignment = spec, assignment
-        stages, dtype, transposed = spec.division.stages, DTYPES[spec.dtype], spec.weight_transposed
-        memory = smem.allocate(stages * STAGE_BYTES, byte_alignment=1024)
-        whole = tile_layout(dtype, (spec.config.tile_n, TILE_K), transposed, spec.parts)
-        self.tiles = tile_slots(memory, dtype, whole, stages, STAGE_BYTES)
-        # A pair's tiles are loaded one after the other, and multiplied as one.
-        part = tile_layout(dtype, (spec.tile_width, TILE_K), transposed)
-        parts = tile_slots(memory, dtype, part, stages * spec.parts, STAGE_BYTES // spec.parts)
+        self.tiles, parts = weight_slots(spec, smem, spec.division.stages)
         self._copies = [TileCopy(weight, parts) for weight in weights]
 
     def allocate_barriers(self, smem: SmemAllocator) -> None:
@@ -86,5 +79,5 @@ class WeightRing:
         column = assignment.column(turn)
         for index, copy in enumerate(self._copies):
             tiles = spec.segment_tiles[index // spec.parts]
-            with only_if(assignment.within(column, tiles)):
+            with only_if(spec.within(column, tiles)):
                 action(copy, (column - tiles.start, assignment.first_step + k), index % spec.parts)

@@ -146,7 +146,7 @@ class Epilogue:
         """Run the fusion on each of the warp's accumulator strips."""
         spec = self._spec
         for segment, tiles in enumerate(spec.segment_tiles):
-            with only_if(self._scheduler.within(self._column, tiles)):
+            with only_if(spec.within(self._column, tiles)):
                 self._publish(self._staged[segment])
                 output_ring = self._memory.slots.output_ring(self._warp)
                 if spec.sums_each_tile:

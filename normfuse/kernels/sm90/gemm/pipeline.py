@@ -21,6 +21,7 @@ from normfuse.kernels.common.barrier import Barriers
 from normfuse.kernels.common.control import only_if, runtime_range
 from normfuse.kernels.common.fragment import DTYPES, Fragment, load_columns
 from normfuse.kernels.sm90.gemm.scheduler import TileScheduler
+from normfuse.kernels.sm90.gemm.slots import weight_slots
 from normfuse.kernels.sm90.gemm.spec import GemmSpec
 from normfuse.kernels.sm90.tma import Descriptor, TileCopy, tile_layout, tile_slots
 from normfuse.protocol.config import TILE_K
@@ -52,14 +53,7 @@ class Stages:
         self.sX = tile_slots(x_memory, dtype, x_layout, buffers.stages, self._x_bytes)
 
         slots = spec.k_steps if buffers.resident_weight else buffers.stages
-        weight_memory = smem.allocate(slots * self._weight_bytes, byte_alignment=1024)
-        whole = tile_layout(dtype, (config.tile_n, TILE_K), spec.weight_transposed, spec.parts)
-        self.sW = tile_slots(weight_memory, dtype, whole, slots, self._weight_bytes)
-        # A pair's tiles are loaded one after the other, and multiplied as one.
-        part = tile_layout(dtype, (spec.tile_width, TILE_K), spec.weight_transposed)
-        self._sW_parts = tile_slots(
-            weight_memory, dtype, part, slots * spec.parts, self._weight_bytes // spec.parts
-        )
+        self.sW, self._sW_parts = weight_slots(spec, smem, slots)
 
     def allocate_small_parts(self, smem: SmemAllocator) -> None:
         """They lie apart from the tiles, so that no padding is lost to their alignment."""
@@ -167,7 +161,7 @@ class Stages:
             for index, copy in enumerate(copies):
                 tiles = spec.segment_tiles[index // spec.parts]
                 slot = step.weight_slot * spec.parts + index % spec.parts
-                with only_if(scheduler.within(column, tiles)):
+                with only_if(spec.within(column, tiles)):
                     copy.load((column - tiles.start, k), slot, self._full[step.stage], mask)
 
     def _prefetch(self, copies: Sequence[TileCopy], turn: Int32, k: Int32, column: Int32) -> None:

@@ -3,11 +3,14 @@
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from normfuse.protocol.config import ITEM_BYTES, TILE_K, GemmConfig
 from normfuse.protocol.fusion import Fusion
 from normfuse.protocol.kinds import InputTileKind, Kind, OutputTileKind
+
+if TYPE_CHECKING:
+    from cutlass import Boolean, Int32
 
 
 class Operand(NamedTuple):
@@ -78,6 +81,12 @@ class Product:
     @property
     def column_tiles(self) -> int:
         return self.segment_tiles[-1].stop
+
+    def within(self, column: "Int32", tiles: range) -> "Boolean | bool":
+        """Tells whether the column tile belongs to a segment."""
+        if len(tiles) == self.column_tiles:
+            return True
+        return (column >= tiles.start) & (column < tiles.stop)
 
     @cached_property
     def staged_inputs(self) -> list[Operand]:

@@ -1,7 +1,7 @@
 """This is one CTA's place in its cluster, and its path through the schedule."""
 
 import cutlass.cute as cute
-from cutlass import Boolean, Int32
+from cutlass import Int32
 
 from normfuse.kernels.sm90.gemm.spec import GemmSpec
 
@@ -21,9 +21,3 @@ class TileScheduler:
         config = self._spec.config
         row, column = self._spec.schedule.locate(self.rows, self.cluster + turn * self._clusters)
         return row * config.cluster_m + self.rank_m, column * config.cluster_n + self.rank_n
-
-    def within(self, column: Int32, tiles: range) -> Boolean | bool:
-        """Tells whether the column tile belongs to a segment."""
-        if len(tiles) == self._spec.column_tiles:
-            return True
-        return (column >= tiles.start) & (column < tiles.stop)

@@ -1,4 +1,4 @@
-"""This is the shared memory through which the warps' input and output tiles pass."""
+"""This is the shared memory through which the weight, and the warps' tiles, pass."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,17 @@ from normfuse.kernels.sm90.gemm.product import Operand, Product
 from normfuse.kernels.sm90.gemm.spec import Buffers
 from normfuse.kernels.sm90.matrices import InputRing, OutputRing
 from normfuse.kernels.sm90.tma import Descriptor, tile_layout, tile_slots
-from normfuse.protocol.config import ITEM_BYTES
+from normfuse.protocol.config import ITEM_BYTES, TILE_K
+
+
+def weight_slots(spec: Product, smem: SmemAllocator, count: int) -> tuple[cute.Tensor, cute.Tensor]:
+    """Returns them as WGMMA reads them, and as TMA fills them: in halves, for a pair."""
+    dtype, nbytes = DTYPES[spec.dtype], 2 * TILE_K * spec.config.tile_n
+    memory = smem.allocate(count * nbytes, byte_alignment=1024)
+    whole = tile_layout(dtype, (spec.config.tile_n, TILE_K), spec.weight_transposed, spec.parts)
+    tiles = tile_slots(memory, dtype, whole, count, nbytes)
+    part = tile_layout(dtype, (spec.tile_width, TILE_K), spec.weight_transposed)
+    return tiles, tile_slots(memory, dtype, part, count * spec.parts, nbytes // spec.parts)
 
 
 class TileSlots:
