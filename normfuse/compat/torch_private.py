@@ -226,6 +226,14 @@ def inductor_setting(name: str) -> Any:
     return getattr(config, name)
 
 
+def stride_forcing_op() -> Callable[..., object]:
+    """Returns the op `(tensor, strides)` whose result Inductor must put in memory."""
+    from torch._inductor.inductor_prims import force_stride_order
+
+    op: Callable[..., object] = force_stride_order
+    return op
+
+
 def donated_indices() -> list[int]:
     """Returns the places, among backward's inputs, of saved tensors that it may write over."""
     from torch._inductor.utils import get_donated_idxs

@@ -14,6 +14,7 @@ from normfuse.compiler.ahead import compile_kernels_of
 from normfuse.compiler.policy import Policy
 from normfuse.compiler.regions.absorb import absorb_regions
 from normfuse.compiler.regions.reuse import reuse_saved_tensors
+from normfuse.compiler.regions.tables import store_tables
 from normfuse.ops.steps import checks
 
 _log = logging.getLogger("normfuse")
@@ -40,6 +41,7 @@ class InductorPass:
         else:
             for region in absorb_regions(graph, self._policy):
                 _log.info("normfuse: %s", region)
+        store_tables(graph)
         compile_kernels_of(graph)
         reuse_saved_tensors(graph)
 

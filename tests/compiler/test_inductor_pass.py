@@ -1,11 +1,14 @@
 """The pass inside Inductor itself: its kernels, its cache, and the ways in which people compile."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.utils import counters
 from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.utils import run_and_get_code
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
@@ -258,3 +261,14 @@ def test_norms_behind_dropout_get_the_gradients_of_their_own_masks(device, progr
     expected = results(lambda **given: two_branches(**given, drops=drops), inputs)
     assert_same(found, expected, 0.02 if device == "cuda" else 1e-4)
     assert sum(bool(each.find("keep") and each.find("variance")) for each in programs()) == 2
+
+
+@pytest.mark.parametrize("is_dynamic", [False, True])
+def test_a_broadcast_sine_is_stored_and_any_other_is_not(is_dynamic, device):
+    def rotated(x, angles):
+        return x * (2 * angles.T.sin())[None] + x.cos()
+
+    x, angles = torch.randn(8, 40, 24, device=device), torch.randn(24, 40, device=device)
+    found, (code,) = run_and_get_code(with_pass(rotated, dynamic=is_dynamic), x, angles)
+    torch.testing.assert_close(found, rotated(x, angles))
+    assert len(re.findall(r"= empty_strided", code)) == 2

@@ -99,6 +99,10 @@ def nbytes(node: Node) -> int:
     return sum(math.prod(map(typical, each.shape)) * each.itemsize for each in tensors)
 
 
+def elements(node: Node) -> int:
+    return math.prod(map(typical, value(node).shape)) if is_tensor(node) else 0
+
+
 def has_size_of(node: Node, other: Node) -> bool:
     return is_tensor(node) and same(value(node).numel(), value(other).numel())
 

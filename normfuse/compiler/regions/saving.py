@@ -59,15 +59,11 @@ def _unfused(cut: Cut, problem: Problem, shrinkage: int) -> Unfused:
         behind = [each for each in readers if _is_left_behind(each, cut)]
         written = len(behind) < len(readers) and (node not in products or len(seed.first.terms) > 1)
         nbytes += aten.nbytes(node) // shrinkage * (written - bool(behind))
-        widest = max([widest, *(2 * _elements(each) for each in behind)])
+        widest = max([widest, *(2 * aten.elements(each) for each in behind)])
     nbytes -= sum(elements for step in cut.region.steps if name_of(step) == "contiguous")
     if cut.kernel.program.find("move"):
         nbytes += int(_PASSES_TO_MOVE_COLUMNS * widest)
     return Unfused(max(nbytes, 0), 1 + 2 * bool(sums), is_compiled=True, is_region=True)
-
-
-def _elements(node: Node) -> int:
-    return aten.nbytes(node) // aten.value(node).itemsize if aten.is_tensor(node) else 0
 
 
 def _outside_readers(node: Node, cut: Cut) -> list[Node]:
