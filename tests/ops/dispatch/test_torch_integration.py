@@ -43,7 +43,8 @@ def test_opcheck(device, make_call, training):
         if training:
             torch.autograd.backward(outputs, [torch.randn_like(output) for output in outputs])
     registered = [call for call in recorder.calls if call[0].namespace == "normfuse"]
-    assert len([call for call in registered if "unfold" not in call[0].name()]) == 1 + training
+    helpers = "normfuse::unfold", "normfuse::activation_backward"
+    assert sum(call[0].name() not in helpers for call in registered) == 1 + training
     for index, (registered_op, args, _) in enumerate(registered):
         if index:  # The backward op has no derivative of its own.
             args = tree_map_only(torch.Tensor, torch.Tensor.detach, args)
