@@ -23,6 +23,12 @@ def figures(result):
     return ", ".join(texts)
 
 
+def line(result):
+    return (
+        f"{result['group']}: {result['name']}: {result['times']['normfuse']} µs, {figures(result)}"
+    )
+
+
 def write(suite, report, folder: Path):
     (folder / f"{suite}.json").write_text(json.dumps(report, indent=1, ensure_ascii=False) + "\n")
     (folder / f"{suite}.md").write_text(markdown(suite, report))
