@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from normfuse.kernels.sm90.gemm.product import Segment
-from normfuse.kernels.sm90.gemm.spec import GemmSpec
+from normfuse.kernels.gemm.product import Segment
+from normfuse.kernels.sm90.gemm.spec import Sm90GemmSpec
 from normfuse.launch.devices import hardware_of
 from normfuse.launch.few_rows import launch_few_rows
 from normfuse.launch.layout import DTYPE_NAMES, as_gemm_inputs
@@ -81,7 +81,7 @@ def _prepare(
     fusion: Fusion, config: GemmConfig, description: _Description, gpu: Hardware, key: str
 ) -> _Prepared:
     watchdog = jit.watchdog_requested()
-    spec = GemmSpec(fusion, config, **description._asdict(), watchdog=watchdog, fusion_key=key)
+    spec = Sm90GemmSpec(fusion, config, **description._asdict(), watchdog=watchdog, fusion_key=key)
     clusters = spec.clusters(gpu.capacity(config.cluster_size))
     mailbox_words = spec.mailbox_words(clusters) if spec.exchange == "grid" else 0
     return _Prepared(jit.kernel(spec), clusters, mailbox_words)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from normfuse.kernels.sm90.gemm.product import Operand, Segment
+from normfuse.kernels.gemm.product import Operand, Segment
 from normfuse.launch.layout import DTYPE_NAMES, LAY_OUT, has_tma_rows
 from normfuse.protocol.declarations import Argument, arguments_of
 from normfuse.protocol.fusion import Fusion
@@ -37,9 +37,9 @@ def _describe(
         kind = declared[index].kind
         if isinstance(value, Tensor) and issubclass(kind, TensorKind):
             values[index] = tensor = LAY_OUT[kind.layout](value)
-            by_tma = kind.is_tile and has_tma_rows(tensor)
+            is_aligned = kind.is_tile and has_tma_rows(tensor)
             dtype = DTYPE_NAMES[tensor.dtype]
-            operands[index] = Operand(kind, dtype, by_tma, kind.compiled_width(tensor))
+            operands[index] = Operand(kind, dtype, is_aligned, kind.compiled_width(tensor))
             if dtype == "bool":
                 values[index] = tensor.view(torch.uint8)
         else:

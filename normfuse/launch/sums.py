@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from normfuse.kernels.gemm.spec import CONSUMER_WARPS, WARP_ROWS, sums_each_tile, tile_warps
 from normfuse.kernels.rowwise.spec import FinishSumsSpec
-from normfuse.kernels.sm90.gemm.spec import CONSUMER_WARPS, WARP_ROWS, sums_each_tile, tile_warps
 from normfuse.launch.devices import hardware_of
 from normfuse.launch.gemm import launch_gemm
 from normfuse.launch.start import launch

@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from normfuse.kernels.sm90.gemm.spec import sums_each_tile
+from normfuse.kernels.gemm.spec import sums_each_tile
 from normfuse.protocol.config import GemmConfig
 
 

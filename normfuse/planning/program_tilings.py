@@ -2,15 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
-from normfuse.kernels.sm90.gemm.spec import (
-    CONSUMER_WARPS,
-    LONG_LIVED_REGISTERS,
-    SHARED_MEMORY_BYTES,
-    WARP_ROWS,
-)
+from normfuse.kernels.gemm.spec import CONSUMER_WARPS, LONG_LIVED_REGISTERS, WARP_ROWS
 from normfuse.planning.problem import Problem
 from normfuse.program.demands import held_registers
 from normfuse.protocol.config import MAX_CLUSTER_SIZE, TILE_K, GemmConfig
+from normfuse.protocol.platform import HOPPER
 
 _LEAST_STAGES = 3
 _REGISTER_LIMIT = LONG_LIVED_REGISTERS + 32
@@ -59,4 +55,4 @@ def least_spilling(problem: Problem, configs: Sequence[GemmConfig]) -> list[Gemm
 def _fits_shared_memory(problem: Problem, config: GemmConfig) -> bool:
     stages = _LEAST_STAGES * 2 * TILE_K * (config.tile_m + config.tile_n)
     slots = CONSUMER_WARPS * WARP_ROWS * 32 * (problem.input_bytes + min(problem.output_bytes, 4))
-    return stages + slots <= SHARED_MEMORY_BYTES
+    return stages + slots <= HOPPER.shared_bytes

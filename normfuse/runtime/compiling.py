@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from normfuse.kernels.gemm.spec import GemmSpec
 from normfuse.kernels.rowwise.spec import (
     ActivationBackwardSpec,
     FinishSumsSpec,
@@ -19,7 +20,6 @@ from normfuse.kernels.rowwise.spec import (
 )
 from normfuse.kernels.sm90.attention.spec import AttentionSpec, BackwardSpec
 from normfuse.kernels.sm90.few_rows.spec import FewRowsSpec
-from normfuse.kernels.sm90.gemm.spec import GemmSpec
 from normfuse.runtime.yields import add_yields
 
 if TYPE_CHECKING:

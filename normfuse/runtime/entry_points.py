@@ -1,5 +1,6 @@
 """Pairs each kind of spec with its kernel. Importing this loads the DSL and all device code."""
 
+from normfuse.kernels.gemm import signature as gemm_signature
 from normfuse.kernels.rowwise import activation_backward, finish_sums, unfold
 from normfuse.kernels.rowwise.base import RowwiseKernel
 from normfuse.kernels.rowwise.fold import FoldKernel
@@ -18,9 +19,8 @@ from normfuse.kernels.sm90.attention.forward.kernel import Attention
 from normfuse.kernels.sm90.attention.spec import AttentionSpec, BackwardSpec
 from normfuse.kernels.sm90.few_rows import kernel as few_rows
 from normfuse.kernels.sm90.few_rows.spec import FewRowsSpec
-from normfuse.kernels.sm90.gemm import signature as gemm_signature
 from normfuse.kernels.sm90.gemm.kernel import Gemm
-from normfuse.kernels.sm90.gemm.spec import GemmSpec
+from normfuse.kernels.sm90.gemm.spec import Sm90GemmSpec
 
 _ROWWISE: dict[type, type[RowwiseKernel]] = {
     NormForwardTensors: NormForwardKernel,
@@ -36,7 +36,7 @@ def entry_point(spec: object) -> tuple[object, tuple[object, ...]]:
     device, and would not find one inside a tuple.
     """
     match spec:
-        case GemmSpec():
+        case Sm90GemmSpec():
             return Gemm(spec), gemm_signature.fake_arguments(spec)
         case FewRowsSpec():
             return few_rows.FewRowsGemm(spec), few_rows.fake_arguments(spec)

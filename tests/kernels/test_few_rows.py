@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from normfuse.kernels.sm90.few_rows import places
 from normfuse.kernels.sm90.few_rows.spec import FINISHING_WARPS, Division
-from normfuse.kernels.sm90.gemm.spec import SHARED_MEMORY_BYTES
 from normfuse.protocol.config import FEW_ROWS_HEIGHTS, FewRowsConfig
+from normfuse.protocol.platform import HOPPER
 
 configs = st.builds(FewRowsConfig, st.sampled_from(FEW_ROWS_HEIGHTS), st.integers(2, 8))
 
@@ -60,9 +60,9 @@ def test_a_division_covers_k_and_the_rows_and_fits_an_sm(config, vectors):
     assert division.finishers <= FINISHING_WARPS
     assert division.finishers * config.cluster_k * 16 >= config.tile_m
     assert division.threads_per_row >= config.cluster_k
-    assert division.shared_bytes <= SHARED_MEMORY_BYTES
+    assert division.shared_bytes <= HOPPER.shared_bytes
     if division.leaves_half_an_sm:
-        assert 2 * (division.shared_bytes + 1024) <= SHARED_MEMORY_BYTES + 1024
+        assert 2 * (division.shared_bytes + 1024) <= HOPPER.shared_bytes + 1024
 
 
 @given(configs, st.integers(1, 1000), st.integers(1, 2000), st.integers(1, 66))

@@ -5,7 +5,7 @@ from collections import Counter
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from normfuse.kernels.sm90.gemm.schedule import Schedule
+from normfuse.kernels.gemm.schedule import Schedule
 
 schedules = st.builds(
     Schedule, st.sampled_from([64, 128, 256]), st.integers(1, 20), st.sampled_from([1, 4, 16])

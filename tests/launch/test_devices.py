@@ -6,7 +6,7 @@ from torch.utils._pytree import tree_map_only
 
 import normfuse
 from examples import epilogues
-from normfuse.kernels.sm90.gemm.spec import GemmSpec
+from normfuse.kernels.gemm.spec import GemmSpec
 from normfuse.launch.devices import hardware_of
 from tests.support import fusions, harness
 from tests.support.calls import (

@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 
 import normfuse
 from normfuse import GemmConfig
-from normfuse.kernels.sm90.gemm.spec import SHARED_MEMORY_BYTES
 from normfuse.launch.devices import hardware_of
 from normfuse.planning import heuristics
 from normfuse.planning.cost import cublas_time, fused_time, split_time
 from normfuse.planning.hardware import H100, H200, Hardware
 from normfuse.planning.problem import Problem
+from normfuse.protocol.platform import HOPPER
 from tests.support import harness
 from tests.support.covering_set import in_fp32
 from tests.support.harness import ROOT
@@ -92,7 +92,7 @@ def test_every_candidate_fits_shared_memory_and_the_gpu(problem, data):
         arguments = in_fp32(arguments, "norm_weight", "norm_bias", "residual", "post_residual")
     options = {"norm": "layer", "return_prenorm": "residual" in extras, "config": config}
     (spec,) = planned_specs(normfuse.linear_norm, arguments | options)
-    assert spec.shared_bytes(spec.buffers) <= SHARED_MEMORY_BYTES
+    assert spec.shared_bytes(spec.buffers) <= HOPPER.shared_bytes
     assert spec.buffers.stages >= 2
     assert spec.exchange == problem.exchange(config)
     clusters = spec.clusters(H100.capacity(config.cluster_size))

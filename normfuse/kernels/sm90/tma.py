@@ -1,42 +1,15 @@
-"""These are swizzled shared-memory tiles, and the TMA copies that fill and drain them."""
-
-import math
+"""These are the TMA copies that fill and drain shared-memory tiles."""
 
 import cutlass
 import cutlass.cute as cute
 from cutlass import Int32
 from cutlass.cute.atom import CopyOp
-from cutlass.cute.nvgpu import cpasync, warpgroup
+from cutlass.cute.nvgpu import cpasync
 
-Coordinate = tuple[Int32 | int, Int32 | int]
+from normfuse.kernels.gemm.layouts import Coordinate, tile_layout
+
 Descriptor = tuple[cute.CopyAtom, cute.Tensor]
 """It is a TMA copy's atom, with the coordinates of its matrix."""
-
-
-def tile_layout(
-    dtype: type[cutlass.Numeric], shape: tuple[int, int], transposed: bool = False, parts: int = 1
-) -> cute.ComposedLayout:
-    """Returns the layout of one tile, with the widest swizzle that its contiguous dimension allows.
-
-    A tile whose rows are loaded in several `parts` must be swizzled as each of those is.
-    """
-    contiguous_bytes = (shape[0] // parts if transposed else shape[1]) * dtype.width // 8
-    name = f"{'MN' if transposed else 'K'}_SW{math.gcd(contiguous_bytes, 128)}"
-    atom = warpgroup.make_smem_layout_atom(warpgroup.SmemLayoutAtomKind[name], dtype)
-    return cute.tile_to_shape(atom, shape, order=(1, 0) if transposed else (0, 1))
-
-
-def tile_slots(
-    memory: cute.Pointer,
-    dtype: type[cutlass.Numeric],
-    layout: cute.ComposedLayout,
-    count: int,
-    slot_bytes: int,
-) -> cute.Tensor:
-    """View `memory` as `(rows, columns, count)`: tiles that lie `slot_bytes` apart."""
-    slots = cute.make_layout(count, stride=slot_bytes * 8 // dtype.width)
-    pointer = cute.recast_ptr(memory, layout.inner, dtype=dtype)
-    return cute.make_tensor(pointer, cute.append(layout.outer, slots))
 
 
 def describe(

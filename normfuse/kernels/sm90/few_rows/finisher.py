@@ -1,17 +1,16 @@
 """A finishing warp runs the fusion on one strip of each of its cluster's tiles."""
 
-import cutlass.cute as cute
 from cutlass import Int32
 
 from normfuse.kernels.common.control import only_if, runtime_range
 from normfuse.kernels.common.fragment import ROWS, Fragment, row_offsets
+from normfuse.kernels.gemm.operands import Arguments, Strip, run_fusion, select
+from normfuse.kernels.gemm.tile import Accumulator, WarpTile
+from normfuse.kernels.gemm.vectors import HeldVector
 from normfuse.kernels.sm90.few_rows.assignment import Assignment
 from normfuse.kernels.sm90.few_rows.partial_sums import PartialSums
 from normfuse.kernels.sm90.few_rows.spec import FewRowsSpec
-from normfuse.kernels.sm90.gemm.operands import Arguments, Strip, run_fusion, select
-from normfuse.kernels.sm90.gemm.slots import TileSlots
-from normfuse.kernels.sm90.gemm.tile import Accumulator, WarpTile
-from normfuse.kernels.sm90.vectors import HeldVector
+from normfuse.kernels.sm90.gemm.slots import TmaSlots
 from normfuse.protocol.kinds import ColumnVectorKind, InputTileKind
 
 
@@ -21,7 +20,7 @@ class Finisher:
         spec: FewRowsSpec,
         assignment: Assignment,
         sums: PartialSums,
-        slots: TileSlots,
+        slots: TmaSlots,
         arguments: Arguments,
         number: Int32,
     ) -> None:
@@ -29,7 +28,9 @@ class Finisher:
         self._slots, self._arguments, self._number = slots, arguments, number
         self._top = assignment.row_block * spec.division.strips + sums.strip_of(number)
         (segment, *_), (values, *_) = spec.segments, arguments
-        self._rings = slots.input_rings(select(segment, values, InputTileKind, by_tma=True), number)
+        self._rings = slots.input_rings(
+            select(segment, values, InputTileKind, is_aligned=True), number
+        )
 
     def run(self) -> None:
         for turn in runtime_range(0, self._assignment.turns):
@@ -37,7 +38,7 @@ class Finisher:
             for segment, tiles in enumerate(self._spec.segment_tiles):
                 with only_if(self._spec.within(column, tiles)):
                     self._finish(turn, segment, column - tiles.start)
-        cute.arch.cp_async_bulk_wait_group(0, read=True)
+        self._slots.drain()
 
     def _rows(self) -> Fragment:
         return row_offsets() + self._top * ROWS

@@ -20,6 +20,8 @@ from cutlass.memory import SmemAllocator
 
 from normfuse.kernels.common.control import only_if, runtime_range
 from normfuse.kernels.common.fragment import DTYPES
+from normfuse.kernels.gemm.operands import Arguments
+from normfuse.kernels.gemm.signature import fake_product
 from normfuse.kernels.sm90 import roles
 from normfuse.kernels.sm90.few_rows.assignment import Assignment
 from normfuse.kernels.sm90.few_rows.finisher import Finisher
@@ -27,9 +29,8 @@ from normfuse.kernels.sm90.few_rows.partial_sums import PartialSums
 from normfuse.kernels.sm90.few_rows.rows import NormArguments, Rows
 from normfuse.kernels.sm90.few_rows.spec import MULTIPLYING_WARPS, WORKER_WARPS, FewRowsSpec
 from normfuse.kernels.sm90.few_rows.weights import WeightRing
-from normfuse.kernels.sm90.gemm.operands import Arguments, describe_arguments
-from normfuse.kernels.sm90.gemm.signature import fake_product
-from normfuse.kernels.sm90.gemm.slots import TileSlots
+from normfuse.kernels.sm90.gemm.descriptors import describe_arguments
+from normfuse.kernels.sm90.gemm.slots import TmaSlots
 from normfuse.kernels.sm90.tma import Descriptor, describe, describe_vector, load_operation
 from normfuse.protocol.config import TILE_K
 
@@ -108,7 +109,7 @@ class FewRowsGemm:
         spec, smem, warp = self.spec, SmemAllocator(), cute.arch.warp_idx()
         division, assignment = spec.division, Assignment(spec, height, teams)
         ring, rows = WeightRing(spec, smem, assignment, weights), Rows(spec, smem, assignment)
-        slots = TileSlots(spec, smem, division.finishers, division.buffers)
+        slots = TmaSlots(spec, smem, division.finishers, division.buffers)
         sums = PartialSums(spec, smem, assignment.rank)
         rows.allocate_small_parts(smem)
         for part in (ring, slots, sums):

@@ -13,10 +13,11 @@ from normfuse.kernels.common.control import Variable, only_if, runtime_range
 from normfuse.kernels.common.fragment import DTYPES, Fragment, widen
 from normfuse.kernels.common.norm import inverse_root, merge_moments
 from normfuse.kernels.common.reduce import butterfly
+from normfuse.kernels.gemm.layouts import tile_layout, tile_slots
 from normfuse.kernels.sm90.few_rows.assignment import Assignment
 from normfuse.kernels.sm90.few_rows.places import VECTOR, vector_place
 from normfuse.kernels.sm90.few_rows.spec import WORKER_WARPS, FewRowsSpec
-from normfuse.kernels.sm90.tma import Descriptor, TileCopy, tile_layout, tile_slots
+from normfuse.kernels.sm90.tma import Descriptor, TileCopy
 from normfuse.protocol.config import TILE_K
 
 _WORKERS = 32 * WORKER_WARPS

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from normfuse.kernels.sm90.gemm.product import Product
-from normfuse.kernels.sm90.gemm.spec import SHARED_MEMORY_BYTES, WARP_ROWS, Buffers
+from normfuse.kernels.gemm.product import Product
+from normfuse.kernels.gemm.spec import WARP_ROWS, Buffers
 from normfuse.protocol.config import TILE_K, FewRowsConfig
+from normfuse.protocol.platform import HOPPER
 
 MULTIPLYING_WARPS = 4
 FINISHING_WARPS = 4
@@ -83,7 +84,7 @@ class Division:
 
     @property
     def stages(self) -> int:
-        limit = _HALF_AN_SM_BYTES if self.leaves_half_an_sm else SHARED_MEMORY_BYTES
+        limit = _HALF_AN_SM_BYTES if self.leaves_half_an_sm else HOPPER.shared_bytes
         return self._stages_within(limit)
 
     @property

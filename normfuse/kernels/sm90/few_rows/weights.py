@@ -7,10 +7,11 @@ from cutlass.memory import SmemAllocator
 
 from normfuse.kernels.common.barrier import Barriers
 from normfuse.kernels.common.control import only_if, runtime_range
+from normfuse.kernels.gemm.layouts import Coordinate
 from normfuse.kernels.sm90.few_rows.assignment import Assignment
 from normfuse.kernels.sm90.few_rows.spec import MULTIPLYING_WARPS, STAGE_BYTES, FewRowsSpec
 from normfuse.kernels.sm90.gemm.slots import weight_slots
-from normfuse.kernels.sm90.tma import Coordinate, Descriptor, TileCopy
+from normfuse.kernels.sm90.tma import Descriptor, TileCopy
 
 _PREFETCH_STEPS = 16
 

@@ -18,13 +18,15 @@ from cutlass.memory import SmemAllocator
 
 from normfuse.kernels.common.barrier import Barriers
 from normfuse.kernels.common.control import only_if, runtime_range
+from normfuse.kernels.gemm.epilogue import Epilogue, EpilogueMemory
+from normfuse.kernels.gemm.operands import Arguments
+from normfuse.kernels.gemm.scheduler import TileScheduler
+from normfuse.kernels.gemm.spec import CONSUMER_WARPS, GemmSpec
 from normfuse.kernels.sm90 import roles
-from normfuse.kernels.sm90.gemm.epilogue import Epilogue, EpilogueMemory
+from normfuse.kernels.sm90.gemm.descriptors import describe_arguments
 from normfuse.kernels.sm90.gemm.mainloop import MainLoop
-from normfuse.kernels.sm90.gemm.operands import Arguments, describe_arguments
 from normfuse.kernels.sm90.gemm.pipeline import Stages
-from normfuse.kernels.sm90.gemm.scheduler import TileScheduler
-from normfuse.kernels.sm90.gemm.spec import CONSUMER_WARPS, GemmSpec
+from normfuse.kernels.sm90.gemm.slots import TmaSlots
 from normfuse.kernels.sm90.tma import Descriptor, describe, load_operation
 from normfuse.protocol.config import TILE_K
 
@@ -86,7 +88,9 @@ class Gemm:
         spec, smem, warp = self.spec, SmemAllocator(), cute.arch.warp_idx()
         scheduler = TileScheduler(spec, rows)
         stages = Stages(spec, smem, scheduler)
-        memory = EpilogueMemory(spec, smem, mailboxes)
+        slots = TmaSlots(spec, smem, CONSUMER_WARPS, spec.buffers)
+        memory = EpilogueMemory(spec, smem, slots, mailboxes)
+        slots.allocate_barriers(smem)
         stages.allocate_small_parts(smem)
         tensor_cores = Barriers(smem, "tensor cores", 2, spec.watchdog)
         tensor_cores.initialize(lambda _: 4)

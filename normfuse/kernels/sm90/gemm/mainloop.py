@@ -11,18 +11,18 @@ from cutlass import AddressSpace, Float32, Int32
 from cutlass.cute.nvgpu import OperandMajorMode, warp, warpgroup
 
 from normfuse.kernels.common import toolchain
-from normfuse.kernels.common.blame import as_shape, blaming
 from normfuse.kernels.common.control import only_if, opaque, runtime_range
-from normfuse.kernels.common.fragment import DTYPES, Fragment, columns_below, copied, pinned
+from normfuse.kernels.common.fragment import DTYPES, Fragment, copied, pinned
 from normfuse.kernels.common.preview import RowPreview
+from normfuse.kernels.gemm.layouts import swizzled
+from normfuse.kernels.gemm.scanning import PIECE_WIDTH, inside_piece, start_scan, visit
+from normfuse.kernels.gemm.spec import GemmSpec
+from normfuse.kernels.gemm.tile import Accumulator
 from normfuse.kernels.sm90.gemm.pipeline import Stages, Step
-from normfuse.kernels.sm90.gemm.spec import GemmSpec
-from normfuse.kernels.sm90.gemm.tile import Accumulator
 from normfuse.protocol.config import TILE_K
-from normfuse.protocol.fusion import Fusion, InputScan, Piece, Preview
+from normfuse.protocol.fusion import InputScan, Piece
 
-_MMA_K = 16
-_PIECES = TILE_K // _MMA_K
+_PIECES = TILE_K // PIECE_WIDTH
 
 
 class MainLoop:
@@ -35,7 +35,7 @@ class MainLoop:
         self._instruction = warpgroup.MmaF16BF16Op(
             DTYPES[spec.dtype],
             Float32,
-            (64, config.tile_n, _MMA_K),
+            (64, config.tile_n, PIECE_WIDTH),
             warpgroup.OperandSource.RMEM if scans else warpgroup.OperandSource.SMEM,
             major[spec.x_transposed and not scans],
             major[spec.weight_transposed],
@@ -133,9 +133,8 @@ class MainLoop:
         tCrX = cute.make_rmem_tensor(self._x_shape, DTYPES[spec.dtype])
 
         def read(step: Step, piece: int, columns: int) -> list[Piece]:
-            left = columns - piece * _MMA_K
-            inside = None if left >= _MMA_K else columns_below(left, _MMA_K)
-            vector = stages.read_vector(step, piece * _MMA_K, _MMA_K)
+            inside = inside_piece(piece, columns)
+            vector = stages.read_vector(step, piece * PIECE_WIDTH, PIECE_WIDTH)
             return [Piece(self._read_x(step, s, piece), inside, vector) for s in self._strips]
 
         for k, first, columns in self._steps():
@@ -147,7 +146,7 @@ class MainLoop:
             views = [read(step, piece, columns) for piece in range(_PIECES)]
             if first:
                 scans = [
-                    _start_scan(spec.fusion, RowPreview(pieces, self._x, partial(rows_of, strip)))
+                    start_scan(spec.fusion, RowPreview(pieces, self._x, partial(rows_of, strip)))
                     for strip, pieces in enumerate(zip(*views, strict=True))
                 ]
             # One half of the step multiplies while the other half's registers are filled.
@@ -156,7 +155,7 @@ class MainLoop:
                     for strip, view in enumerate(views[piece]):
                         view = view._replace(values=self._written_here(view.values))
                         operand = tCrX[None, strip, piece]
-                        operand.store(_visit(scans[strip], view).reshape(operand.shape))
+                        operand.store(visit(scans[strip], view).reshape(operand.shape))
                 warpgroup.fence()
                 for piece in half:
                     self._multiply(accumulator, tCrX[None, None, piece], step, piece, first)
@@ -174,19 +173,6 @@ class MainLoop:
         return pinned(values) if self._zero is None else copied(values, self._zero)
 
 
-def _start_scan(fusion: Fusion, leading: Preview) -> InputScan:
-    with blaming(fusion, "start_scan"):
-        scan = fusion.start_scan(leading)
-        if not hasattr(scan, "visit"):
-            raise TypeError(f"it returned {scan!r}; it must return an object with a visit method")
-        return scan
-
-
-def _visit(scan: InputScan, piece: Piece) -> Fragment:
-    with blaming(scan, "visit"):
-        return as_shape(scan.visit(piece), piece.values.shape, "the GEMM").to(piece.values.dtype)
-
-
 def _swizzled(address: Int32) -> Int32:
     """Swizzles once, by hand. The DSL would redo it in each K step, where instructions are dear."""
-    return opaque(address ^ ((address >> 3) & 0x70))
+    return opaque(swizzled(address))

@@ -20,10 +20,11 @@ from cutlass.memory import SmemAllocator
 from normfuse.kernels.common.barrier import Barriers
 from normfuse.kernels.common.control import only_if, runtime_range
 from normfuse.kernels.common.fragment import DTYPES, Fragment, load_columns
-from normfuse.kernels.sm90.gemm.scheduler import TileScheduler
+from normfuse.kernels.gemm.layouts import tile_layout, tile_slots
+from normfuse.kernels.gemm.scheduler import TileScheduler
+from normfuse.kernels.gemm.spec import GemmSpec
 from normfuse.kernels.sm90.gemm.slots import weight_slots
-from normfuse.kernels.sm90.gemm.spec import GemmSpec
-from normfuse.kernels.sm90.tma import Descriptor, TileCopy, tile_layout, tile_slots
+from normfuse.kernels.sm90.tma import Descriptor, TileCopy
 from normfuse.protocol.config import TILE_K
 
 _PREFETCH_STEPS = 8

@@ -1,112 +1,20 @@
-"""This is everything that is compiled into a GEMM kernel, and what follows from it.
+"""This is how Hopper's GEMM divides its shared memory and its registers. It needs no DSL."""
 
-It needs no DSL.
-"""
-
-from __future__ import annotations
-
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
-from typing import Literal
 
-from normfuse.kernels.sm90.gemm.product import Product
-from normfuse.kernels.sm90.gemm.schedule import Schedule
-from normfuse.protocol.config import ITEM_BYTES, TILE_K, GemmConfig
-from normfuse.protocol.kinds import (
-    ColumnSumsKind,
-    ColumnVectorKind,
-    DepthVectorKind,
-    InputRowsKind,
-    InputTileKind,
-    TableKind,
-)
-
-CONSUMER_WARPS = 8
-WARP_ROWS = 16
-SHARED_MEMORY_BYTES = 227 * 1024
+from normfuse.kernels.gemm.spec import CONSUMER_WARPS, WARP_ROWS, Buffers, GemmSpec
+from normfuse.protocol.config import ITEM_BYTES, TILE_K
+from normfuse.protocol.kinds import ColumnVectorKind
 
 _PADDING_BYTES = 256
 _MAX_STAGES = 12
-LONG_LIVED_REGISTERS = 176  # Of a consumer's 240. An epilogue needs the rest as it goes.
-_REGISTERS_PER_INPUT = 16
-_WIDE_CHUNK_REGISTERS = 216
 _BURST_BYTES = 256  # For each row.
-_L2_WEIGHT_BYTES = 12 << 20
 
 
 @dataclass(frozen=True)
-class Buffers:
-    """It says how shared memory is divided."""
-
-    stages: int
-    chunk_width: int
-    input_slots: int
-    output_slots: int
-    resident_weight: bool
-    """The CTA keeps its whole slice of the weight, and only `x` moves through the stages."""
-
-
-@dataclass(frozen=True)
-class GemmSpec(Product):
-    @property
-    def column_blocks(self) -> int:
-        return self.column_tiles // self.config.cluster_n
-
-    @property
-    def exchange(self) -> Literal["cluster", "grid"] | None:
-        """It says how the tiles of a row reach each other."""
-        if not self.fusion.exchanged_values or self.column_tiles == 1:
-            return None
-        return "cluster" if self.column_blocks == 1 else "grid"
-
-    @property
-    def keeps_columns(self) -> bool:
-        """It says whether each CTA must stay in one column of tiles."""
-        sums = self.segments[0].of_kind(ColumnSumsKind) and not self.sums_each_tile
-        return bool(self.exchange or sums or self.buffers.resident_weight)
-
-    @property
-    def sums_each_tile(self) -> bool:
-        return sums_each_tile(self.column_blocks, bool(self.exchange))
-
-    @cached_property
-    def schedule(self) -> Schedule:
-        weight_bytes = 2 * sum(self.ks) * self.column_tiles * self.config.tile_n
-        block_rows = self.config.tile_m * self.config.cluster_m
-        row_by_row = self.keeps_columns or weight_bytes <= _L2_WEIGHT_BYTES
-        return Schedule(block_rows, self.column_blocks, 1 if row_by_row else 2048 // block_rows)
-
-    def clusters(self, capacity: int) -> int:
-        """Returns how many clusters to launch at most, where `capacity` fit on the GPU."""
-        return capacity - capacity % self.column_blocks if self.keeps_columns else capacity
-
-    def mailbox_words(self, clusters: int) -> int:
-        """Returns the int64 workspace of the grid exchange: two words for each consumer thread."""
-        return clusters * self.config.cluster_size * CONSUMER_WARPS * 32 * 2
-
-    @cached_property
-    def k_vector_index(self) -> int | None:
-        kinds = [operand and operand.kind for operand in self.segments[0].operands]
-        return kinds.index(DepthVectorKind) if DepthVectorKind in kinds else None
-
-    @property
-    def _accumulators(self) -> int:
-        return self.config.strips * self.config.tile_n // 2
-
-    @property
-    def _spare_registers(self) -> int:
-        """Estimates a consumer's spare long-lived registers. The spill tests hold it to that."""
-        segment, accumulators = self.segments[0], self._accumulators
-        if (held := self.fusion.held_registers(self.tile_width)) is not None:
-            return LONG_LIVED_REGISTERS - accumulators - held
-        inputs = _REGISTERS_PER_INPUT * len(
-            segment.of_kind(InputTileKind) + segment.of_kind(TableKind)
-        )
-        # Saved statistics go with a second visit to an input, which stays packed in registers.
-        revisited = self.tile_width // 4 if segment.of_kind(InputRowsKind) else 0
-        return LONG_LIVED_REGISTERS - accumulators - inputs - revisited
-
+class Sm90GemmSpec(GemmSpec):
     @cached_property
     def held_vectors(self) -> int:
         """It says how many of the column vectors, from the first, stay in registers."""
@@ -117,67 +25,38 @@ class GemmSpec(Product):
         registers = accumulate(self.tile_width * ITEM_BYTES[v.dtype] // 16 for v in vectors)
         return sum(total <= self._spare_registers for total in registers)
 
-    @cached_property
-    def staged_vectors(self) -> int:
-        most = max(len(segment.of_kind(ColumnVectorKind)) for segment in self.segments)
-        return most - self.held_vectors
-
     def shared_bytes(self, buffers: Buffers) -> int:
         config = self.config
         weight_slots = self.k_steps if buffers.resident_weight else buffers.stages
         main_loop = 2 * TILE_K * (config.tile_m * buffers.stages + config.tile_n * weight_slots)
-        input_item_bytes = sum(ITEM_BYTES[operand.dtype] for operand in self.staged_inputs)
-        slot_items = CONSUMER_WARPS * WARP_ROWS * buffers.chunk_width
-        staging = slot_items * (
-            buffers.input_slots * input_item_bytes + buffers.output_slots * self.output_item_bytes
-        )
-        vectors = 2 * self.staged_vectors * self.tile_width * 4
         if self.k_vector_index is not None:
-            vectors += 2 * TILE_K * (buffers.stages + 1)
+            main_loop += 2 * TILE_K * (buffers.stages + 1)
         inbox_rows = (
             2 * CONSUMER_WARPS * WARP_ROWS * config.cluster_n if self.exchange == "cluster" else 0
         )
         inbox = inbox_rows * self.fusion.exchanged_values * 4
         per_warp = 2 + buffers.input_slots * len(self.staged_inputs)
         barriers = 8 * (2 * buffers.stages + 2 + CONSUMER_WARPS * per_warp)
-        return main_loop + staging + vectors + inbox + barriers + _PADDING_BYTES
-
-    def _fits(self, buffers: Buffers) -> bool:
-        return self.shared_bytes(buffers) <= SHARED_MEMORY_BYTES
+        return main_loop + self.epilogue_bytes(buffers) + inbox + barriers + _PADDING_BYTES
 
     @cached_property
     def buffers(self) -> Buffers:
-        # Wide chunks need fewer fences and TMA copies, but more registers and shared memory.
-        item_bytes = [self.output_item_bytes, *(ITEM_BYTES[o.dtype] for o in self.staged_inputs)]
-        light = max(item_bytes) < 4 and len(self.staged_inputs) < 3
-        roomy = self._spare_registers >= 0 and not self.segments[0].of_kind(ColumnSumsKind)
-        if self._streams_inputs and (held := self.fusion.held_registers(self.tile_width)):
-            roomy = self._accumulators + 2 * held <= _WIDE_CHUNK_REGISTERS
-        widths = (32, 64) if light and roomy and self.tile_width % 64 == 0 else (32,)
-        if self.fusion.chunk_width:
-            widths = (self.fusion.chunk_width,)
-        may_keep_weight = self.config.cluster_m == 1 and self.column_blocks == 1
-        least = [Buffers(2, width, 1, 1, False) for width in widths]
-        if may_keep_weight:
+        widths = self._chunk_widths
+        least = [Buffers(2, width, 1, 1) for width in widths]
+        if self.config.cluster_m == 1 and self.column_blocks == 1:
             least += [Buffers(4, width, self.tile_width // width, 2, True) for width in widths]
-        options = [self._grown(buffers) for buffers in least if self._fits(buffers)]
-        if not options:
-            raise ValueError(f"config: {self.config} needs more shared memory than an SM has")
+        options = map(self._filled, self._fitting(least))
         enough = 4 if self._streams_inputs else 6
         return max(options, key=lambda b: (b.resident_weight, min(b.stages, enough), b.chunk_width))
 
-    @property
-    def _streams_inputs(self) -> bool:
-        """It says whether input tiles pass through once, beside a K loop that can hide them."""
-        return bool(self.staged_inputs) and not self.fusion.exchanged_values and self.k_steps >= 8
-
-    def _grown(self, buffers: Buffers) -> Buffers:
-        """Spend the shared memory that is left, in order of measured benefit."""
+    def _filled(self, buffers: Buffers) -> Buffers:
+        """The goals are in order of measured benefit."""
         input_slots = self.tile_width // buffers.chunk_width
         if self._streams_inputs:  # A longer burst of requests holds up the K loop's own.
             slot_bytes = buffers.chunk_width * sum(ITEM_BYTES[o.dtype] for o in self.staged_inputs)
             input_slots = max(_BURST_BYTES // slot_bytes, 1)
-        for field, goal in (
+        return self._grown(
+            buffers,
             ("stages", 3 if self.config.pingpong else 4),
             ("output_slots", 2),
             ("input_slots", min(input_slots, 2) if self._streams_inputs else 2),
@@ -185,22 +64,4 @@ class GemmSpec(Product):
             ("input_slots", input_slots),
             ("stages", _MAX_STAGES),
             ("output_slots", 4),
-        ):
-            while getattr(buffers, field) < goal:
-                grown = replace(buffers, **{field: getattr(buffers, field) + 1})
-                if not self._fits(grown):
-                    break
-                buffers = grown
-        return buffers
-
-
-def tile_warps(config: GemmConfig) -> int:
-    return CONSUMER_WARPS // (1 + config.pingpong)
-
-
-def sums_each_tile(column_blocks: int, exchanges: bool) -> bool:
-    """Tells whether a warp stores its column sums after each tile, or only after its last.
-
-    The latter binds CTAs to their columns, which leaves up to a row's worth of SMs idle.
-    """
-    return column_blocks > 4 and not exchanges
+        )

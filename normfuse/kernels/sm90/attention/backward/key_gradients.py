@@ -18,6 +18,7 @@ from cutlass.memory import SmemAllocator
 from normfuse.kernels.common.barrier import Barriers
 from normfuse.kernels.common.control import Variable, end_basic_block, only_if, opaque, repeat_until
 from normfuse.kernels.common.fragment import DTYPES, ROWS, Fragment, first_column
+from normfuse.kernels.gemm.matrices import read_slot, write_slot
 from normfuse.kernels.sm90.attention.pipeline.row_values import tile_rows
 from normfuse.kernels.sm90.attention.pipeline.tiles import (
     HeadRegisters,
@@ -30,7 +31,7 @@ from normfuse.kernels.sm90.attention.scheduler import plan as planning
 from normfuse.kernels.sm90.attention.scheduler.jobs import Job
 from normfuse.kernels.sm90.attention.scheduler.plan import Span
 from normfuse.kernels.sm90.attention.spec import KEY_TILE, QUERY_TILE, AttentionSpec
-from normfuse.kernels.sm90.matrices import read_slot, share_with_tma, write_slot
+from normfuse.kernels.sm90.matrices import share_with_tma
 from normfuse.kernels.sm90.tma import Descriptor
 
 HALF = KEY_TILE // 2

@@ -10,10 +10,10 @@ from normfuse.kernels.common.control import end_basic_block
 from normfuse.kernels.common.fragment import Fragment, pinned, row_constant
 from normfuse.kernels.common.norm import inverse_root
 from normfuse.kernels.common.reduce import lane_sums
+from normfuse.kernels.gemm.vectors import RunningColumnSums
 from normfuse.kernels.sm90.attention.forward.norms import LN_BIAS, LN_WEIGHT, RMS_WEIGHT, Norms
 from normfuse.kernels.sm90.attention.pipeline.row_values import tile_rows
 from normfuse.kernels.sm90.attention.tensors import PerParameter
-from normfuse.kernels.sm90.vectors import RunningColumnSums
 
 Chunks = Callable[[int], Fragment]
 """Reads a chunk from shared memory again, which spares the registers that would hold it."""

@@ -17,6 +17,7 @@ from cutlass.memory import SmemAllocator
 
 from normfuse.kernels.common.control import only_if
 from normfuse.kernels.common.fragment import ROWS, widen
+from normfuse.kernels.gemm.spec import CONSUMER_WARPS
 from normfuse.kernels.sm90 import roles
 from normfuse.kernels.sm90.attention.forward.attend import HeldQueries, TileAttention
 from normfuse.kernels.sm90.attention.forward.norms import Norms
@@ -27,7 +28,6 @@ from normfuse.kernels.sm90.attention.pipeline.tiles import HeadTiles
 from normfuse.kernels.sm90.attention.scheduler import plan as planning
 from normfuse.kernels.sm90.attention.spec import KEY_TILE, QUERY_TILE, AttentionSpec
 from normfuse.kernels.sm90.attention.tensors import ForwardTensors, PerParameter, PerSide
-from normfuse.kernels.sm90.gemm.spec import CONSUMER_WARPS
 
 _KEY_STAGES = 2
 _KEY_WARP, _FIRST_QUERY_WARP, _CLEARING_WARP = 8, 9, 11

@@ -10,10 +10,10 @@ from normfuse.kernels.common.fragment import Fragment, widen
 from normfuse.kernels.common.norm import layer_normalize, rms_normalize
 from normfuse.kernels.common.reduce import ClusterExchange
 from normfuse.kernels.common.row_tile import RowTile
+from normfuse.kernels.gemm.vectors import StagedVector
 from normfuse.kernels.sm90.attention.spec import AttentionSpec
 from normfuse.kernels.sm90.attention.tensors import PerParameter
 from normfuse.kernels.sm90.roles import synchronize_warpgroup
-from normfuse.kernels.sm90.vectors import StagedVector
 
 LN_WEIGHT, LN_BIAS, RMS_WEIGHT = range(3)
 

@@ -10,12 +10,14 @@ from cutlass.memory import SmemAllocator
 
 from normfuse.kernels.common.control import only_if, opaque
 from normfuse.kernels.common.fragment import DTYPES, ROWS, Fragment
+from normfuse.kernels.gemm.layouts import tile_layout, tile_slots
+from normfuse.kernels.gemm.matrices import read_slot, write_slot
 from normfuse.kernels.sm90.attention.pipeline.ragged import rows_copy
 from normfuse.kernels.sm90.attention.pipeline.wgmma import Operand
 from normfuse.kernels.sm90.attention.scheduler.plan import Span
 from normfuse.kernels.sm90.attention.spec import QUERY_TILE, AttentionSpec
-from normfuse.kernels.sm90.matrices import read_slot, share_with_tma, write_slot
-from normfuse.kernels.sm90.tma import Descriptor, tile_layout, tile_slots
+from normfuse.kernels.sm90.matrices import share_with_tma
+from normfuse.kernels.sm90.tma import Descriptor
 
 
 def _chunks(spec: AttentionSpec, first_head: Int32) -> Iterable[tuple[int, Int32, int]]:

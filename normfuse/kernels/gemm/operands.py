@@ -2,20 +2,20 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import ClassVar, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import cutlass.cute as cute
 from cutlass import Float32, Int32
-from cutlass.cute.atom import CopyOp
-from cutlass.cute.nvgpu import cpasync
 from cutlass.cute.runtime import make_fake_tensor
 
 from normfuse.kernels.common.blame import blaming
-from normfuse.kernels.common.fragment import DTYPES, ROWS, Fragment
+from normfuse.kernels.common.fragment import DTYPES, Fragment
 from normfuse.kernels.common.random_bits import CounterBits
 from normfuse.kernels.common.table import GatheredTable
-from normfuse.kernels.sm90.gemm.product import Operand, Segment
-from normfuse.kernels.sm90.gemm.tile import (
+from normfuse.kernels.gemm.layouts import Coordinate
+from normfuse.kernels.gemm.matrices import InputRing, OutputRing, UnalignedInput, UnalignedOutput
+from normfuse.kernels.gemm.product import Operand, Segment
+from normfuse.kernels.gemm.tile import (
     TileInput,
     TileOutput,
     TileSampleSums,
@@ -23,15 +23,7 @@ from normfuse.kernels.sm90.gemm.tile import (
     TileVector,
     WarpTile,
 )
-from normfuse.kernels.sm90.matrices import (
-    InputRing,
-    OutputRing,
-    StagedOutput,
-    UnalignedInput,
-    UnalignedOutput,
-)
-from normfuse.kernels.sm90.tma import Coordinate, Descriptor, describe, describe_vector
-from normfuse.kernels.sm90.vectors import (
+from normfuse.kernels.gemm.vectors import (
     FetchedRows,
     HeldVector,
     RunningColumnSums,
@@ -39,7 +31,7 @@ from normfuse.kernels.sm90.vectors import (
     StoredRows,
     StoredSampleSums,
 )
-from normfuse.protocol.config import ITEM_BYTES, TILE_K
+from normfuse.protocol.config import ITEM_BYTES
 from normfuse.protocol.fusion import Fusion
 from normfuse.protocol.kinds import (
     ColumnSumsKind,
@@ -57,8 +49,8 @@ from normfuse.protocol.kinds import (
     TableKind,
 )
 
-Arguments: TypeAlias = Sequence[Sequence[cute.Tensor | Descriptor | None]]
-"""It holds the fusion's arguments for each segment."""
+Arguments: TypeAlias = Sequence[Sequence[cute.Tensor | None]]
+"""It holds the fusion's arguments for each segment, or their TMA descriptors."""
 
 
 class Sizes(NamedTuple):
@@ -86,16 +78,16 @@ class Strip(NamedTuple):
 
 
 def fake_matrix(
-    dtype: str, shape: tuple[object, object], by_tma: bool = True, transposed: bool = False
+    dtype: str, shape: tuple[object, object], is_aligned: bool = True, transposed: bool = False
 ) -> cute.Tensor:
-    alignment = 16 if by_tma else ITEM_BYTES[dtype]
+    alignment = 16 if is_aligned else ITEM_BYTES[dtype]
     pitch = cute.sym_int64(divisibility=alignment // ITEM_BYTES[dtype])
     stride = (1, pitch) if transposed else (pitch, 1)
     return make_fake_tensor(DTYPES[dtype], shape, stride, assumed_align=alignment)
 
 
 class DeviceOperand(ABC):
-    """One operand passes through these three methods, in this order, while the kernel is traced."""
+    """One operand passes through these two methods, in this order, while the kernel is traced."""
 
     def __init__(self, operand: Operand) -> None:
         self.operand = operand
@@ -103,10 +95,6 @@ class DeviceOperand(ABC):
     @abstractmethod
     def fake(self, sizes: Sizes) -> object:
         """Returns the stand-in against which the launcher checks every call."""
-
-    def describe(self, value: cute.Tensor, chunk_width: int) -> cute.Tensor | Descriptor:
-        """Returns, on the host, what the kernel gets for the launcher's argument."""
-        return value
 
     def open(self, value: cute.Tensor, strip: Strip) -> object:
         """Returns the object through which `finish` reaches one strip of it."""
@@ -124,13 +112,10 @@ class _Int32(DeviceOperand):
 
 
 class _DepthVector(DeviceOperand):
-    """The producer loads it with each stage, and the scan reads it there."""
+    """The main loop loads it with each stage, and the scan reads it there."""
 
     def fake(self, sizes: Sizes) -> cute.Tensor:
         return make_fake_tensor(DTYPES[self.operand.dtype], (sizes.k,), (1,), assumed_align=16)
-
-    def describe(self, value: cute.Tensor, chunk_width: int) -> Descriptor:
-        return describe_vector(value, TILE_K)
 
 
 class _Table(DeviceOperand):
@@ -151,7 +136,7 @@ class _ColumnVector(DeviceOperand):
 
 class _ColumnSums(DeviceOperand):
     def fake(self, sizes: Sizes) -> cute.Tensor:
-        return fake_matrix(self.operand.dtype, (cute.sym_int32(), sizes.width), by_tma=False)
+        return fake_matrix(self.operand.dtype, (cute.sym_int32(), sizes.width), is_aligned=False)
 
     def open(self, value: cute.Tensor, strip: Strip) -> TileSums:
         return TileSums(strip.tile, next(strip.sums), strip.height)
@@ -192,32 +177,24 @@ class _OutputRows(_Rows):
 
 
 class _Tile(DeviceOperand):
-    copy_operation: ClassVar[type[CopyOp]]
-
     def fake(self, sizes: Sizes) -> cute.Tensor:
-        return fake_matrix(self.operand.dtype, (sizes.rows, sizes.width), self.operand.by_tma)
-
-    def describe(self, value: cute.Tensor, chunk_width: int) -> cute.Tensor | Descriptor:
-        if not self.operand.by_tma:
-            return value
-        return describe(self.copy_operation(), value, (ROWS, chunk_width))
+        return fake_matrix(self.operand.dtype, (sizes.rows, sizes.width), self.operand.is_aligned)
 
 
 class _InputTile(_Tile):
-    copy_operation = cpasync.CopyBulkTensorTileG2SOp
-
     def open(self, value: cute.Tensor, strip: Strip) -> TileInput:
-        if self.operand.by_tma:
+        if self.operand.is_aligned:
             return TileInput(next(strip.input_rings), strip.positions)
         return TileInput(UnalignedInput(value, strip.tile.chunk_width), strip.positions)
 
 
 class _OutputTile(_Tile):
-    copy_operation = cpasync.CopyBulkTensorTileS2GOp
-
     def open(self, value: cute.Tensor, strip: Strip) -> TileOutput:
-        output = StagedOutput if self.operand.by_tma else UnalignedOutput
-        matrix = output(value, strip.output_slots(self.operand), strip.output_ring)
+        slots, ring = strip.output_slots(self.operand), strip.output_ring
+        if self.operand.is_aligned:
+            matrix = ring.aligned_output(value, slots)
+        else:
+            matrix = UnalignedOutput(value, slots, ring)
         return TileOutput(strip.tile, matrix, self.operand.dtype, strip.positions)
 
 
@@ -237,27 +214,15 @@ _BY_KIND: dict[type[Kind], type[DeviceOperand]] = {
 }
 
 
-def on_hopper(operand: Operand) -> DeviceOperand:
+def device_operand(operand: Operand) -> DeviceOperand:
     return _BY_KIND[operand.kind](operand)
 
 
-def describe_arguments(
-    segments: Sequence[Segment], arguments: Arguments, chunk_width: int
-) -> Arguments:
-    return tuple(
-        tuple(
-            operand and on_hopper(operand).describe(value, chunk_width)
-            for operand, value in zip(segment.operands, values, strict=True)
-        )
-        for segment, values in zip(segments, arguments, strict=True)
-    )
-
-
 def select(
-    segment: Segment, values: Sequence[cute.Tensor], kind: type[Kind], by_tma: bool = False
+    segment: Segment, values: Sequence[cute.Tensor], kind: type[Kind], is_aligned: bool = False
 ) -> list[cute.Tensor]:
     pairs = zip(segment.operands, values, strict=True)
-    return [value for o, value in pairs if o and (o.kind, o.by_tma) == (kind, by_tma)]
+    return [value for o, value in pairs if o and (o.kind, o.is_aligned) == (kind, is_aligned)]
 
 
 def run_fusion(
@@ -265,7 +230,9 @@ def run_fusion(
 ) -> None:
     """Opens the arguments, calls `finish`, and checks that it has used them as it must."""
     pairs = zip(segment.operands, values, strict=True)
-    arguments = fusion.Arguments(*(o and on_hopper(o).open(value, strip) for o, value in pairs))
+    arguments = fusion.Arguments(
+        *(o and device_operand(o).open(value, strip) for o, value in pairs)
+    )
     with blaming(fusion, "finish"):
         if fusion.finish(strip.tile, arguments) is not None:
             raise TypeError("it returned a value; it must store its results in its outputs")

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from normfuse.protocol.config import ITEM_BYTES, TILE_K, GemmConfig
 from normfuse.protocol.fusion import Fusion
 from normfuse.protocol.kinds import InputTileKind, Kind, OutputTileKind
+from normfuse.protocol.platform import HOPPER, Platform
 
 if TYPE_CHECKING:
     from cutlass import Boolean, Int32
@@ -18,8 +19,8 @@ class Operand(NamedTuple):
 
     kind: type[Kind]
     dtype: str = "float32"
-    by_tma: bool = False
-    """Tiles whose rows are not 16-byte aligned are moved by the warp itself."""
+    is_aligned: bool = False
+    """Tiles whose rows are not 16-byte aligned are moved an element at a time."""
     width: int = 0
     """Only a table has one."""
 
@@ -49,6 +50,7 @@ class Product:
     watchdog: bool = False
     fusion_key: str = ""
     """It identifies a user's fusion, whose source the cache would not otherwise know."""
+    platform: Platform = HOPPER
 
     def __str__(self) -> str:
         widths = "+".join(str(segment.width) for segment in self.segments)
@@ -90,7 +92,9 @@ class Product:
 
     @cached_property
     def staged_inputs(self) -> list[Operand]:
-        return [operand for operand in self.segments[0].of_kind(InputTileKind) if operand.by_tma]
+        return [
+            operand for operand in self.segments[0].of_kind(InputTileKind) if operand.is_aligned
+        ]
 
     @cached_property
     def output_item_bytes(self) -> int:

@@ -9,9 +9,9 @@ import cutlass.cute as cute
 from cutlass import Int32, Int64
 from cutlass.cute.runtime import make_fake_stream, make_fake_tensor
 
-from normfuse.kernels.sm90.gemm.operands import Arguments, Sizes, fake_matrix, on_hopper
-from normfuse.kernels.sm90.gemm.product import Product
-from normfuse.kernels.sm90.gemm.spec import GemmSpec
+from normfuse.kernels.gemm.operands import Arguments, Sizes, device_operand, fake_matrix
+from normfuse.kernels.gemm.product import Product
+from normfuse.kernels.gemm.spec import GemmSpec
 
 
 class FakeProduct(NamedTuple):
@@ -31,7 +31,7 @@ def fake_product(spec: Product, rows: cute.SymInt) -> FakeProduct:
     )
     arguments = tuple(
         tuple(
-            operand and on_hopper(operand).fake(Sizes(rows, first_k, segment.width))
+            operand and device_operand(operand).fake(Sizes(rows, first_k, segment.width))
             for operand in segment.operands
         )
         for segment in spec.segments

@@ -10,23 +10,13 @@ from cutlass.memory import SmemAllocator
 from normfuse.kernels.common.control import only_if
 from normfuse.kernels.common.fragment import ROWS, Fragment, row_offsets
 from normfuse.kernels.common.reduce import ClusterExchange, GridExchange
-from normfuse.kernels.sm90.gemm.operands import Arguments, Strip, run_fusion, select
-from normfuse.kernels.sm90.gemm.scheduler import TileScheduler
-from normfuse.kernels.sm90.gemm.slots import TileSlots
-from normfuse.kernels.sm90.gemm.spec import CONSUMER_WARPS, GemmSpec, tile_warps
-from normfuse.kernels.sm90.gemm.tile import (
-    Accumulator,
-    WarpTile,
-)
-from normfuse.kernels.sm90.matrices import (
-    OutputRing,
-)
-from normfuse.kernels.sm90.vectors import (
-    FetchedRows,
-    HeldVector,
-    RunningColumnSums,
-    StagedVector,
-)
+from normfuse.kernels.gemm.matrices import OutputRing
+from normfuse.kernels.gemm.operands import Arguments, Strip, run_fusion, select
+from normfuse.kernels.gemm.scheduler import TileScheduler
+from normfuse.kernels.gemm.slots import TileSlots
+from normfuse.kernels.gemm.spec import CONSUMER_WARPS, GemmSpec, tile_warps
+from normfuse.kernels.gemm.tile import Accumulator, WarpTile
+from normfuse.kernels.gemm.vectors import FetchedRows, HeldVector, RunningColumnSums, StagedVector
 from normfuse.protocol.kinds import (
     ColumnSumsKind,
     ColumnVectorKind,
@@ -39,9 +29,10 @@ from normfuse.protocol.kinds import (
 class EpilogueMemory:
     """This is the CTA's shared memory for epilogues, and its exchange."""
 
-    def __init__(self, spec: GemmSpec, smem: SmemAllocator, mailboxes: cute.Tensor | None) -> None:
-        buffers, watchdog = spec.buffers, spec.watchdog
-        self.slots = TileSlots(spec, smem, CONSUMER_WARPS, buffers)
+    def __init__(
+        self, spec: GemmSpec, smem: SmemAllocator, slots: TileSlots, mailboxes: cute.Tensor | None
+    ) -> None:
+        self.slots, watchdog = slots, spec.watchdog
         if spec.staged_vectors:
             layout = cute.make_layout((spec.tile_width, spec.staged_vectors, 2))
             self.vectors = smem.allocate_tensor(Float32, layout, byte_alignment=16)
@@ -52,7 +43,6 @@ class EpilogueMemory:
             self.exchange = ClusterExchange(smem, CONSUMER_WARPS, peers, values, watchdog)
         elif spec.exchange == "grid":
             self.exchange = GridExchange(mailboxes, CONSUMER_WARPS, peers, watchdog)
-        self.slots.allocate_barriers(smem)
 
 
 class Epilogue:
@@ -77,7 +67,9 @@ class Epilogue:
 
         self._vectors = [self._open_vectors(segment) for segment in range(len(spec.segments))]
         self._staged = [[v for v in vs if isinstance(v, StagedVector)] for vs in self._vectors]
-        self._rings = memory.slots.input_rings(self._select(0, InputTileKind, by_tma=True), warp)
+        self._rings = memory.slots.input_rings(
+            self._select(0, InputTileKind, is_aligned=True), warp
+        )
         # A team is the CTAs that share rows. Exchanges and column sums keep it fixed.
         team = scheduler.cluster // spec.column_blocks * config.cluster_m + scheduler.rank_m
         _, column = scheduler.tile(0)
@@ -101,8 +93,10 @@ class Epilogue:
         for sums in self._sums:
             sums.flush()
 
-    def _select(self, segment: int, kind: type[Kind], by_tma: bool = False) -> list[cute.Tensor]:
-        return select(self._spec.segments[segment], self._arguments[segment], kind, by_tma)
+    def _select(
+        self, segment: int, kind: type[Kind], is_aligned: bool = False
+    ) -> list[cute.Tensor]:
+        return select(self._spec.segments[segment], self._arguments[segment], kind, is_aligned)
 
     def _open_vectors(self, segment: int) -> list[HeldVector | StagedVector]:
         spec, vectors = self._spec, self._select(segment, ColumnVectorKind)
@@ -165,7 +159,7 @@ class Epilogue:
         """Call it after the warp's last tile."""
         if not self._spec.sums_each_tile:
             self._flush_sums()
-        cute.arch.cp_async_bulk_wait_group(0, read=True)
+        self._memory.slots.drain()
 
     def rows(self, strip: int) -> Fragment:
         # Made anew for each use: a fragment first indexed in one branch is invalid in the others.

@@ -1,5 +1,5 @@
-"""This module defines what a fusion is handed on Hopper: a warp's 16 rows of one accumulator strip,
-and its operands.
+"""This module defines what a fusion is handed: a warp's 16 rows of one accumulator strip, and its
+operands.
 
 A slip in a fusion would hang the kernel or leave an output unwritten, so these check each use while
 it is traced. That costs no instruction.
@@ -14,10 +14,10 @@ from cutlass import Float32, Int32
 from normfuse.kernels.common.blame import as_shape
 from normfuse.kernels.common.fragment import Fragment, narrowed, widen
 from normfuse.kernels.common.row_tile import Exchange, RowTile
-from normfuse.kernels.sm90.gemm.product import Product
-from normfuse.kernels.sm90.matrices import InputRing, StagedOutput, UnalignedInput, UnalignedOutput
-from normfuse.kernels.sm90.tma import Coordinate
-from normfuse.kernels.sm90.vectors import (
+from normfuse.kernels.gemm.layouts import Coordinate
+from normfuse.kernels.gemm.matrices import InputRing, Output, UnalignedInput
+from normfuse.kernels.gemm.product import Product
+from normfuse.kernels.gemm.vectors import (
     HeldVector,
     RunningColumnSums,
     StagedVector,
@@ -128,7 +128,7 @@ class TileOutput(_WrittenOnce):
     def __init__(
         self,
         tile: WarpTile,
-        matrix: StagedOutput | UnalignedOutput,
+        matrix: Output,
         dtype: str,
         positions: Sequence[Coordinate],
     ) -> None:

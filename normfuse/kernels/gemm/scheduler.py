@@ -3,7 +3,7 @@
 import cutlass.cute as cute
 from cutlass import Int32
 
-from normfuse.kernels.sm90.gemm.spec import GemmSpec
+from normfuse.kernels.gemm.spec import GemmSpec
 
 
 class TileScheduler:
