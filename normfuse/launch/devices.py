@@ -6,10 +6,12 @@ import os
 import torch
 
 from normfuse.compat.torch_private import current_stream_handle
-from normfuse.kernels.rowwise.spec import MAX_WIDTH
+from normfuse.kernels.rowwise.spec import widest_norm
 from normfuse.launch import untried
 from normfuse.launch.driver import hardware_of_stream
-from normfuse.planning.hardware import H100, H200, Hardware
+from normfuse.planning.hardware import H100, H200, TYPICAL, Hardware
+from normfuse.planning.tuned import cached_until_plans_change
+from normfuse.protocol.platform import HOPPER, PORTABLE
 
 IMAGINED_H100, IMAGINED_H200 = torch.device("cuda", 127), torch.device("cuda", 126)
 IMAGINED = {IMAGINED_H100.index: H100, IMAGINED_H200.index: H200}
@@ -19,16 +21,40 @@ IMAGINED = {IMAGINED_H100.index: H100, IMAGINED_H200.index: H200}
 def hardware_of(device_index: int) -> Hardware:
     """Returns the part of a GPU that a kernel on its current stream may fill."""
     if device_index in IMAGINED:
-        gpu = IMAGINED[device_index]
+        gpu = TYPICAL[name] if (name := named_architecture()) else IMAGINED[device_index]
     else:
         gpu = hardware_of_stream(device_index, current_stream_handle(device_index))
+        gpu = gpu.planned_as(name) if (name := named_architecture()) else gpu
     if untried.is_allowed():
         gpu = gpu._replace(tries_new_kernels=True)
     reserved = os.environ.get("NORMFUSE_RESERVED_SMS")
     return _without(gpu, reserved) if reserved else gpu
 
 
-@functools.cache
+@cached_until_plans_change
+def named_architecture() -> str | None:
+    name = os.environ.get("NORMFUSE_ARCH", "").strip()
+    if name and name not in PORTABLE:
+        raise ValueError(f"NORMFUSE_ARCH is {name!r}; allowed: {', '.join(PORTABLE)}")
+    if name and not untried.is_allowed():
+        raise ValueError(
+            f"NORMFUSE_ARCH is {name!r}, whose kernels have not been tested on a GPU; unset it"
+        )
+    return name or None
+
+
+def _architecture_of(device: torch.device) -> str | None:
+    """Returns that whose kernels serve the device, if any do."""
+    if device.index in IMAGINED:
+        return hardware_of(device.index).platform.architecture
+    major, minor = torch.cuda.get_device_capability(device)
+    if torch.version.hip or major < 8:
+        return None
+    own, served = f"sm_{major}{minor}", PORTABLE if untried.is_allowed() else ()
+    return named_architecture() or (own if own in (HOPPER.architecture, *served) else None)
+
+
+@cached_until_plans_change
 def name_of(device_index: int) -> str:
     return hardware_of(device_index).name
 
@@ -44,16 +70,15 @@ def _without(gpu: Hardware, reserved: str) -> Hardware:
     return gpu.without_sms(int(reserved))
 
 
-@functools.lru_cache(maxsize=1024)
+@cached_until_plans_change
 def reason_for_torch(device: torch.device, dtype: torch.dtype, norm_width: int = 0) -> str | None:
     """Says why the kernels cannot serve a call that computes in `dtype`, if they cannot."""
     if device.type != "cuda":
         return f"the tensors are on {device.type}, and the kernels need a Hopper GPU"
-    is_real = device.index not in IMAGINED
-    if is_real and (torch.version.hip or torch.cuda.get_device_capability(device) != (9, 0)):
+    if not (architecture := _architecture_of(device)):
         return f"{torch.cuda.get_device_name(device)} is not a Hopper GPU"
     if dtype not in (torch.bfloat16, torch.float16):
         return f"the input is {dtype}, and the kernels take torch.bfloat16 or torch.float16"
-    if norm_width > MAX_WIDTH:
-        return f"the norm is {norm_width} wide, and the kernels reach {MAX_WIDTH}"
+    if norm_width > (widest := widest_norm(architecture)):
+        return f"the norm is {norm_width} wide, and the kernels reach {widest}"
     return None

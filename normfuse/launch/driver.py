@@ -5,6 +5,7 @@ from typing import Any
 
 from normfuse.planning.hardware import Hardware
 from normfuse.protocol.config import MAX_CLUSTER_SIZE
+from normfuse.protocol.platform import native
 
 _EMPTY_KERNEL = b".version 8.0\n.target sm_90\n.address_size 64\n.entry empty() { ret; }\n\0"
 _OVER_HALF_THE_SHARED_MEMORY = 200 * 1024
@@ -49,14 +50,34 @@ def _measure(device_index: int, context: object) -> Hardware:
     driver = _driver()
     device = _checked(driver.cuDeviceGet(device_index))
     attribute = driver.CUdevice_attribute
-    sm_kilohertz, memory_kilohertz, bus_bits = (
+    major, minor, shared_bytes, sm_kilohertz, memory_kilohertz, bus_bits, l2_bytes = (
         _checked(driver.cuDeviceGetAttribute(name, device))
         for name in (
+            attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+            attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+            attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
             attribute.CU_DEVICE_ATTRIBUTE_CLOCK_RATE,
             attribute.CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE,
             attribute.CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH,
+            attribute.CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE,
         )
     )
+    clusters = _clusters_of_each_size(context) if major == 9 else (_sms(context),)
+    name = _checked(driver.cuDeviceGetName(256, device)).partition(b"\0")[0].decode()
+    bandwidth = 2 * memory_kilohertz / 1000 * bus_bits / 8
+    platform = native(f"sm_{major}{minor}", shared_bytes)
+    megahertz = sm_kilohertz / 1000
+    return Hardware(name, clusters, bandwidth, megahertz, platform=platform, l2_bytes=l2_bytes)
+
+
+def _sms(context: object) -> int:
+    driver = _driver()
+    kind = driver.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM
+    return int(_checked(driver.cuCtxGetDevResource(context, kind)).sm.smCount)
+
+
+def _clusters_of_each_size(context: object) -> tuple[int, ...]:
+    driver = _driver()
     _checked(driver.cuCtxPushCurrent(context))
     try:
         # Never unloaded: that would wait for the device, which a graph capture forbids.
@@ -64,12 +85,9 @@ def _measure(device_index: int, context: object) -> Hardware:
         function = _checked(driver.cuModuleGetFunction(module, b"empty"))
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         _checked(driver.cuFuncSetAttribute(function, limit, _OVER_HALF_THE_SHARED_MEMORY))
-        sizes = range(1, MAX_CLUSTER_SIZE + 1)
-        clusters = tuple(_resident_clusters(function, size) for size in sizes)
+        return tuple(_resident_clusters(function, size) for size in range(1, MAX_CLUSTER_SIZE + 1))
     finally:
         driver.cuCtxPopCurrent()
-    name = _checked(driver.cuDeviceGetName(256, device)).partition(b"\0")[0].decode()
-    return Hardware(name, clusters, 2 * memory_kilohertz / 1000 * bus_bits / 8, sm_kilohertz / 1000)
 
 
 def _resident_clusters(function: object, size: int) -> int:

@@ -1,4 +1,4 @@
-"""Pairs a fusion with the Hopper GEMM: describes the tensors, finds the kernel, and launches it."""
+"""Pairs a fusion with a GPU's GEMM: describes the tensors, finds the kernel, and launches it."""
 
 import functools
 from collections.abc import Sequence
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from normfuse.kernels.gemm.product import Segment
+from normfuse.kernels.sm80.spec import Sm80GemmSpec
 from normfuse.kernels.sm90.gemm.spec import Sm90GemmSpec
 from normfuse.launch.devices import hardware_of
 from normfuse.launch.few_rows import launch_few_rows
@@ -21,7 +22,7 @@ from normfuse.runtime import jit
 
 
 class _Description(NamedTuple):
-    """These are the fields of a `GemmSpec` that follow from the tensors. They are quick to hash."""
+    """These fields of a `GemmSpec`, in its order, follow from the tensors. They hash quickly."""
 
     dtype: str
     ks: tuple[int, ...]
@@ -81,7 +82,8 @@ def _prepare(
     fusion: Fusion, config: GemmConfig, description: _Description, gpu: Hardware, key: str
 ) -> _Prepared:
     watchdog = jit.watchdog_requested()
-    spec = Sm90GemmSpec(fusion, config, **description._asdict(), watchdog=watchdog, fusion_key=key)
+    kind = Sm90GemmSpec if gpu.platform.is_hopper else Sm80GemmSpec
+    spec = kind(fusion, config, *description, watchdog, key, gpu.platform)
     clusters = spec.clusters(gpu.capacity(config.cluster_size))
     mailbox_words = spec.mailbox_words(clusters) if spec.exchange == "grid" else 0
     return _Prepared(jit.kernel(spec), clusters, mailbox_words)

@@ -26,6 +26,7 @@ from normfuse.launch.devices import hardware_of
 from normfuse.launch.layout import dtype_name, empty_with_tma_rows, has_tma_rows
 from normfuse.launch.start import launch
 from normfuse.protocol.activation import ActivationChoice
+from normfuse.protocol.platform import Platform
 from normfuse.reference.norms import Norm
 from normfuse.runtime import jit
 
@@ -46,7 +47,7 @@ def norm_forward(given: NormForwardTensors[Tensor], kind: str, eps: float) -> No
     rows, width = given.x.shape
     tensors = _with_aligned(given, width, "x", "residual", "post_residual", "weight", "bias")
     dtypes = _dtypes(NormForwardTensors, tensors)
-    kernel, spread = _prepare(dtypes, width, _vector(width), kind)
+    kernel, spread = _prepare(_platform(given.x), dtypes, width, _vector(width), kind)
     launch(kernel, tensors.x, tuple(tensors), eps, -(-rows // spread.block_rows))
 
 
@@ -66,9 +67,10 @@ def norm_backward(
     dtypes = _dtypes(NormBackwardTensors, tensors)._replace(
         grad_weight="float32" if sums_weight else None, grad_bias="float32" if sums_bias else None
     )
-    kernel, spread = _prepare(dtypes, width, _vector(width), kind, saved_x_hat)
+    gpu = hardware_of(given.saved.get_device())
+    kernel, spread = _prepare(gpu.platform, dtypes, width, _vector(width), kind, saved_x_hat)
 
-    resident = hardware_of(given.saved.get_device()).capacity(spread.peers) * spread.blocks_per_sm
+    resident = gpu.capacity(spread.peers) * spread.blocks_per_sm
     clusters = min(-(-rows // spread.block_rows), max(resident, 1))
 
     def workspace() -> Tensor:
@@ -102,7 +104,7 @@ def fold(weight: Tensor, bias: Tensor | None, norm: Norm, wants_sums: bool) -> F
     tensors = _with_aligned(given, k, "norm_weight", "norm_bias")
     # Reading a transposed weight in place, an element at a time, beats copying it first.
     vector = _vector(k) if has_tma_rows(weight) else 1
-    kernel, spread = _prepare(_dtypes(FoldTensors, tensors), k, vector)
+    kernel, spread = _prepare(_platform(weight), _dtypes(FoldTensors, tensors), k, vector)
     launch(kernel, weight, tuple(tensors), 0.0, -(-rows // spread.block_rows))
     return Folded(
         weight=weight if tensors.folded is None else tensors.folded,
@@ -114,7 +116,7 @@ def fold(weight: Tensor, bias: Tensor | None, norm: Norm, wants_sums: bool) -> F
 
 def unfold(tensors: UnfoldTensors[Tensor]) -> None:
     """Fills the three gradients."""
-    spec = UnfoldSpec(_dtypes(UnfoldTensors, tensors))
+    spec = UnfoldSpec(_dtypes(UnfoldTensors, tensors), _platform(tensors.product))
     launch(jit.kernel(spec), tensors.product, tuple(tensors))
 
 
@@ -125,8 +127,12 @@ def activation_backward(
     width = given.grad.shape[1]
     tensors = _with_aligned(given, width, "grad", "first", "second")
     dtypes = _dtypes(ActivationBackwardTensors, tensors)
-    spec = ActivationBackwardSpec(dtypes, activation, width, _vector(width))
+    spec = ActivationBackwardSpec(dtypes, activation, width, _vector(width), _platform(given.grad))
     launch(jit.kernel(spec), tensors.grad, tuple(tensors))
+
+
+def _platform(tensor: Tensor) -> Platform:
+    return hardware_of(tensor.get_device()).platform
 
 
 def _vector(width: int) -> int:
@@ -161,11 +167,12 @@ def _dtypes(record: Callable[..., Dtypes], tensors: Iterable[Tensor | None]) -> 
 
 @functools.cache
 def _prepare(
+    platform: Platform,
     dtypes: RowwiseDtypes,
     width: int,
     vector: int,
     norm: str | None = None,
     saved_x_hat: bool = False,
 ) -> tuple[jit.Kernel, Spread]:
-    spec = RowwiseSpec(dtypes, width, vector, norm, saved_x_hat, jit.watchdog_requested())
+    spec = RowwiseSpec(dtypes, width, vector, norm, saved_x_hat, jit.watchdog_requested(), platform)
     return jit.kernel(spec), spec.spread

@@ -53,7 +53,8 @@ def finish_sums(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
         else:
             output.zero_()
     if sums:
-        kernel = jit.kernel(FinishSumsSpec(len(sums)))
+        platform = hardware_of(sums[0].get_device()).platform
+        kernel = jit.kernel(FinishSumsSpec(len(sums), platform))
         launch(kernel, workspaces[0], tuple(workspaces), tuple(sums))
 
 

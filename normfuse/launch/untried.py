@@ -1,6 +1,6 @@
 """No op routes to a kernel that has yet to pass its tests on a GPU, unless a test asks for it.
 
-These are the GEMM for few rows and the activations' backward.
+These are the GEMM for few rows, the activations' backward, and all that is for other GPUs.
 """
 
 from collections.abc import Iterator

@@ -11,7 +11,7 @@ from normfuse.kernels.sm90.attention.spec import HEAD_SIZES, MAX_NORMED_WIDTH
 from normfuse.kernels.sm90.attention.tensors import PerParameter
 from normfuse.launch.attention import empty_row_values, launch_attention, launch_attention_backward
 from normfuse.launch.attention_inputs import AttentionInputs
-from normfuse.launch.devices import name_of, reason_for_torch
+from normfuse.launch.devices import hardware_of, name_of, reason_for_torch
 from normfuse.launch.layout import DTYPE_NAMES
 from normfuse.ops.dispatch.autograd import (
     Gradients,
@@ -180,6 +180,8 @@ def _unfused_plan(
     norm_width = heads * head_size if has_norms else 0
     if reason := reason_for_torch(q.device, dtype, norm_width):
         return Explanation("torch", reason)
+    if not (platform := hardware_of(q.device.index).platform).is_hopper:
+        return Explanation("torch", f"attention has no kernel for {platform.architecture}")
     if head_size not in HEAD_SIZES:
         reason = f"the head size is {head_size}, and the kernels take {HEAD_SIZES}"
         return Explanation("torch", reason)

@@ -1,17 +1,20 @@
-"""This is a model of how long a GEMM takes on Hopper, fused or not. Times are in microseconds.
+"""This is a model of how long a GEMM takes, fused or not. Times are in microseconds.
 
-The constants are cycle counts measured inside the kernel. None depends on a problem's shape. Those
-for programs were fitted to whole kernels' times on an H100.
+The constants are cycle counts measured inside Hopper's kernel. None depends on a problem's shape.
+Those for programs were fitted to whole kernels' times on an H100.
 """
 
 import math
 
+from normfuse.kernels.gemm.spec import tile_warps
 from normfuse.kernels.sm90.few_rows.spec import STAGE_BYTES, Division
 from normfuse.planning.hardware import Hardware
 from normfuse.planning.problem import Problem, Unfused
 from normfuse.protocol.config import MAX_CLUSTER_SIZE, TILE_K, FewRowsConfig, GemmConfig
 
 _SM_INTAKE_BYTES_PER_CYCLE = 61
+_PORTABLE_INTAKE_BYTES_PER_CYCLE = 32
+_SHARED_BYTES_PER_CYCLE = 128
 _STEP_LATENCY_CYCLES = 290
 _SCANNED_STEP_LATENCY_CYCLES = 480
 _LOAD_LATENCY_CYCLES = 1400
@@ -29,12 +32,10 @@ _CUBLAS_EFFICIENCY = {8: (0.92, 1.0), 4: (0.3, 0.7), 2: (0.2, 0.5), 1: (0.1, 0.3
 def fused_time(problem: Problem, config: GemmConfig, gpu: Hardware) -> float:
     if isinstance(config, FewRowsConfig):
         return _few_rows_time(problem, config, gpu)
+    if not gpu.platform.is_hopper:
+        return _portable_time(problem, config, gpu)
     column_blocks = problem.column_tiles(config) // config.cluster_n
-    clusters, exchange = gpu.capacity(config.cluster_size), problem.exchange(config)
-    if problem.keeps_columns(config):
-        clusters -= clusters % column_blocks
-    blocks = _ceil_div(problem.rows, config.tile_m * config.cluster_m) * column_blocks
-    turns = _ceil_div(blocks, clusters)
+    turns, exchange = _turns(problem, config, gpu), problem.exchange(config)
 
     main_loop = _ceil_div(problem.k, TILE_K) * _step_cycles(problem, config, column_blocks, gpu)
     epilogue = _epilogue_cycles(problem, config)
@@ -47,8 +48,7 @@ def fused_time(problem: Problem, config: GemmConfig, gpu: Hardware) -> float:
         exposed = epilogue if exchange or problem.instructions else 0.6 * epilogue
         cycles = turns * (main_loop + exposed) + epilogue - exposed
 
-    tile_bytes = sum(problem.widths) * (problem.input_bytes + problem.output_bytes)
-    traffic = _operand_bytes(problem) + problem.rows * tile_bytes
+    traffic = _fused_bytes(problem)
     overflow = 2 * problem.k * problem.weight_rows - _L2_BYTES
     if exchange and overflow > 0:  # Every turn sweeps the whole weight, and waits for DRAM.
         traffic += turns * overflow
@@ -62,7 +62,29 @@ def fused_time(problem: Problem, config: GemmConfig, gpu: Hardware) -> float:
         cycles *= _mailbox_slowdown(problem, config)
     if problem.backward and config.strips > 1 and problem.k <= 256:
         memory *= 1.04  # The second strip's inputs are not requested until the first has room.
-    helpers = ((exchange == "grid") + problem.sums_columns) * _HELPER_LAUNCH
+    helpers = _helper_time(problem, config, gpu)
+    arithmetic = cycles / gpu.cycles_per_microsecond
+    if problem.instructions:  # Its tiles' traffic overlaps the K loop less well.
+        return (
+            _GEMM_LAUNCH
+            + SUSTAINED_SLOWDOWN * _overlapped(arithmetic, memory, sharpness=4)
+            + helpers
+        )
+    return _GEMM_LAUNCH + _overlapped(arithmetic, memory) + helpers
+
+
+def _turns(problem: Problem, config: GemmConfig, gpu: Hardware) -> int:
+    column_blocks = problem.column_tiles(config) // config.cluster_n
+    clusters = gpu.capacity(config.cluster_size)
+    if problem.keeps_columns(config):
+        clusters -= clusters % column_blocks
+    blocks = _ceil_div(problem.rows, config.tile_m * config.cluster_m) * column_blocks
+    return _ceil_div(blocks, clusters)
+
+
+def _helper_time(problem: Problem, config: GemmConfig, gpu: Hardware) -> float:
+    """Returns that of the kernels before and after a fused GEMM."""
+    helpers = ((problem.exchange(config) == "grid") + problem.sums_columns) * _HELPER_LAUNCH
     if problem.sums_columns and not problem.keeps_columns(config):
         partial_sums = problem.rows * sum(problem.widths) // (16 * config.strips)
         helpers += streaming_time(4 * partial_sums, gpu)
@@ -74,14 +96,26 @@ def fused_time(problem: Problem, config: GemmConfig, gpu: Hardware) -> float:
         helpers += _HELPER_LAUNCH * problem.weight_count + streaming_time(nbytes, gpu)
     elif problem.k % 8:  # The operands are copied to rows that TMA can address.
         helpers += 2 * _HELPER_LAUNCH + 3 * streaming_time(_operand_bytes(problem), gpu)
-    arithmetic = cycles / gpu.cycles_per_microsecond
-    if problem.instructions:  # Its tiles' traffic overlaps the K loop less well.
-        return (
-            _GEMM_LAUNCH
-            + SUSTAINED_SLOWDOWN * _overlapped(arithmetic, memory, sharpness=4)
-            + helpers
-        )
-    return _GEMM_LAUNCH + _overlapped(arithmetic, memory) + helpers
+    return helpers
+
+
+def _portable_time(problem: Problem, config: GemmConfig, gpu: Hardware) -> float:
+    """It counts the tensor cores' and shared memory's cycles. None of it is fitted."""
+    tile_m, tile_n, k = config.tile_m, config.tile_n, TILE_K * _ceil_div(problem.k, TILE_K)
+    best_efficiency, _ = _CUBLAS_EFFICIENCY[8]
+    multiply = tile_m * tile_n * k / gpu.multiply_adds_per_cycle / best_efficiency
+    # The loads write each operand once. Then a warp reads its own rows, and all of the weight's.
+    accesses = 2 * tile_m + (1 + tile_warps(config)) * tile_n
+    shared = 2 * k * accesses / _SHARED_BYTES_PER_CYCLE
+    intake = 2 * k * (tile_m + tile_n) / _PORTABLE_INTAKE_BYTES_PER_CYCLE
+    epilogue = _epilogue_cycles(problem, config) / (1 + config.pingpong)
+    tile = _overlapped(_overlapped(multiply, shared), intake) + epilogue
+    turns, traffic = _turns(problem, config, gpu), _fused_bytes(problem)
+    if problem.keeps_columns(config):  # Every turn sweeps the whole weight.
+        traffic += turns * max(2 * problem.k * problem.weight_rows - 3 * gpu.l2_bytes // 4, 0)
+    time = _overlapped(turns * tile / gpu.cycles_per_microsecond, streaming_time(traffic, gpu))
+    slowdown = SUSTAINED_SLOWDOWN if problem.instructions else 1
+    return _GEMM_LAUNCH + slowdown * time + _helper_time(problem, config, gpu)
 
 
 def _few_rows_time(problem: Problem, config: FewRowsConfig, gpu: Hardware) -> float:
@@ -139,12 +173,15 @@ def split_time(problem: Problem, gpu: Hardware) -> float:
         normed_bytes = 2 * problem.rows * problem.k
         # A small output is read back from L2, which helps only a GEMM that waits for memory.
         is_aligned = math.gcd(8, problem.k, *problem.widths) == 8
-        passes = 1 if normed_bytes <= _L2_BYTES // 2 and is_aligned else 2
+        usable_l2 = _L2_BYTES if gpu.platform.is_hopper else gpu.l2_bytes
+        passes = 1 if normed_bytes <= usable_l2 // 2 and is_aligned else 2
         time += _HELPER_LAUNCH + streaming_time(passes * normed_bytes, gpu)
     if problem.reduces_rows or problem.activated or problem.input_bytes:
         tile_bytes = sum(problem.widths) * (problem.input_bytes + problem.output_bytes)
         if problem.output_bytes > 2 and not problem.input_bytes:
             tile_bytes -= 2 * sum(problem.widths)  # The product itself serves as an output.
+        if not gpu.platform.is_hopper and product_bytes <= gpu.l2_bytes // 2:
+            product_bytes = 0  # L2 may still hold it, which is the careful guess.
         time += _HELPER_LAUNCH + streaming_time(product_bytes + problem.rows * tile_bytes, gpu)
     return time
 
@@ -185,6 +222,11 @@ def _epilogue_cycles(problem: Problem, config: GemmConfig) -> float:
 
 def _operand_bytes(problem: Problem) -> int:
     return 2 * problem.k * (problem.rows + problem.weight_rows)
+
+
+def _fused_bytes(problem: Problem) -> int:
+    tile_bytes = sum(problem.widths) * (problem.input_bytes + problem.output_bytes)
+    return _operand_bytes(problem) + problem.rows * tile_bytes
 
 
 def streaming_time(nbytes: float, gpu: Hardware) -> float:

@@ -31,6 +31,8 @@ def fastest(problem: Problem, gpu: Hardware) -> FewRowsConfig | None:
 
 def misfit(problem: Problem, config: FewRowsConfig, gpu: Hardware) -> str | None:
     """Returns why this tiling cannot serve the problem, if it cannot."""
+    if not gpu.platform.is_hopper:
+        return "the GEMM for few rows needs a Hopper GPU"
     if problem.fusion or problem.instructions:
         return "the GEMM for few rows runs only the built-in fusions"
     if problem.reduces_rows:

@@ -1,7 +1,9 @@
-"""This module defines what the planner needs to know about a Hopper GPU."""
+"""This module defines what the planner needs to know about a GPU."""
 
 import re
 from typing import NamedTuple
+
+from normfuse.protocol.platform import HOPPER, PORTABLE, Platform
 
 _SXM_MEGAHERTZ, _SXM_MEGAHERTZ_UNDER_LOAD = 1980, 1750
 
@@ -15,6 +17,8 @@ class Hardware(NamedTuple):
     peak_megahertz: float = _SXM_MEGAHERTZ
     tries_new_kernels: bool = False
     """Plans may use kernels that have not yet passed their tests on a GPU."""
+    platform: Platform = HOPPER
+    l2_bytes: int = 50 << 20
 
     @property
     def cycles_per_microsecond(self) -> float:
@@ -23,8 +27,24 @@ class Hardware(NamedTuple):
 
     @property
     def multiply_adds_per_cycle(self) -> int:
-        """It is one SM's. An H20's is a quarter of the others', which the driver does not tell."""
-        return 512 if re.search(r"\bH20\b", self.name) else 2048
+        """It is one SM's, with fp32 sums. The driver does not tell which cards are held back."""
+        match self.platform.target:
+            case "sm_90a":
+                return 512 if re.search(r"\bH20\b", self.name) else 2048
+            case "sm_80":
+                return 1024
+            case "sm_100a" | "sm_103a":
+                return 4096
+        return 256 if re.search(r"GeForce|\bL40\b|\bL20\b", self.name) else 512
+
+    def planned_as(self, architecture: str) -> "Hardware":
+        """Its name changes too, so that each main loop keeps its own tunings."""
+        own = self.platform
+        if architecture == own.architecture:
+            return self
+        shared_bytes = min(PORTABLE[architecture].shared_bytes, own.shared_bytes)
+        platform = Platform(architecture, shared_bytes, own.target)
+        return self._replace(name=f"{self.name} as {architecture}", platform=platform)
 
     def capacity(self, cluster_size: int) -> int:
         return self.resident_clusters[cluster_size - 1]
@@ -37,3 +57,14 @@ class Hardware(NamedTuple):
 
 H100 = Hardware("NVIDIA H100 80GB HBM3", (132, 66, 39, 30, 22, 17, 15, 15), 3.35e6)
 H200 = Hardware("NVIDIA H200", H100.resident_clusters, 4.81e6)
+TYPICAL = {
+    architecture: Hardware(name, (sms,), speed, clock, platform=PORTABLE[architecture], l2_bytes=l2)
+    for architecture, name, sms, speed, clock, l2 in (
+        ("sm_80", "NVIDIA A100-SXM4-80GB", 108, 2.039e6, 1410, 40 << 20),
+        ("sm_86", "NVIDIA GeForce RTX 3090", 82, 0.936e6, 1695, 6 << 20),
+        ("sm_89", "NVIDIA GeForce RTX 4090", 128, 1.008e6, 2520, 72 << 20),
+        ("sm_100", "NVIDIA B200", 148, 7.7e6, 1965, 126 << 20),
+        ("sm_120", "NVIDIA GeForce RTX 5090", 170, 1.792e6, 2407, 96 << 20),
+    )
+}
+"""With no GPU present, these stand for their architectures."""

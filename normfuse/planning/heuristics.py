@@ -2,11 +2,11 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Generic, Literal, TypeVar
 
-from normfuse.planning import few_rows
+from normfuse.planning import few_rows, portable
 from normfuse.planning.cost import cublas_time, fused_time, split_time
 from normfuse.planning.hardware import Hardware
 from normfuse.planning.problem import Problem
@@ -45,7 +45,7 @@ def choose(problem: Problem, gpu: Hardware) -> Explanation[GemmConfig]:
     if problem.scan and problem.k % 8 and not problem.fusion:
         return Explanation("split", "K is no multiple of 8, so fusing would need a copy of x")
     config = fastest(problem, gpu)
-    if config is None and problem.instructions and not any(program_tilings(problem)):
+    if config is None and not any(_tilings(problem, gpu)):
         return Explanation(unfused, "its input tiles need more shared memory than an SM has")
     if config is None and problem.column_multiple > 1:
         return Explanation(unfused, f"no tiling has groups of {problem.column_multiple} columns")
@@ -54,9 +54,9 @@ def choose(problem: Problem, gpu: Hardware) -> Explanation[GemmConfig]:
     if problem.fusion:
         return Explanation("fused", f"{problem.fusion} runs inside the GEMM", config)
     sized = problem._replace(rows=max(problem.rows, 1))
-    fused, split = fused_time(sized, config, gpu), _split_time(sized, gpu)
-    reason = f"an estimated {fused:.0f} µs fused against {split:.0f} µs split"
-    if fused <= split if isinstance(config, FewRowsConfig) else fusing_pays(problem, fused, split):
+    fused, split = _expected_time(sized, config, gpu), _split_time(sized, gpu)
+    reason, is_for_few_rows = describe_times(fused, split, gpu), isinstance(config, FewRowsConfig)
+    if fused <= split if is_for_few_rows else fusing_pays(problem, fused, split, gpu):
         return Explanation("fused", reason, config)
     return Explanation("split", reason)
 
@@ -64,7 +64,19 @@ def choose(problem: Problem, gpu: Hardware) -> Explanation[GemmConfig]:
 def estimate(problem: Problem, gpu: Hardware) -> float:
     """Returns microseconds on the route that `choose` picks."""
     config = choose(problem, gpu).config
-    return fused_time(problem, config, gpu) if config else _split_time(problem, gpu)
+    return _expected_time(problem, config, gpu) if config else _split_time(problem, gpu)
+
+
+def describe_times(fused: float, split: float, gpu: Hardware) -> str:
+    text = f"an estimated {fused:.0f} µs fused against {split:.0f} µs split"
+    if gpu.platform.is_hopper:
+        return text
+    return f"{text}, where {gpu.platform.architecture} must save {portable.LEAST_SHARE_SAVED:.0%}"
+
+
+def _expected_time(problem: Problem, config: GemmConfig, gpu: Hardware) -> float:
+    time = fused_time(problem, config, gpu)
+    return time if gpu.platform.is_hopper else portable.at_worst(time, problem, gpu)
 
 
 def _split_time(problem: Problem, gpu: Hardware) -> float:
@@ -83,10 +95,11 @@ def pin(problem: Problem, gpu: Hardware, config: GemmConfig) -> Explanation[Gemm
 
 def candidates(problem: Problem, gpu: Hardware) -> list[GemmConfig]:
     """Returns the tilings worth considering. No built-in fusion spills in any of them."""
+    tilings = _tilings(problem, gpu)
     if problem.instructions:
-        usable = [c for c in program_tilings(problem) if not _misfit(problem, c, gpu)]
-        return least_spilling(problem, usable)
-    tilings = _row_tilings(problem) if problem.reduces_rows else _free_tilings(problem)
+        reserved = 0 if gpu.platform.is_hopper else portable.address_registers(problem)
+        usable = [config for config in tilings if not _misfit(problem, config, gpu)]
+        return least_spilling(problem, usable, reserved)
     if problem.fusion:  # Its needs are unknown, so it gets about half of the registers.
         tallest = 1 if problem.scan else 2
         tilings = (c for c in tilings if c.strips <= tallest and c.strips * c.tile_n <= 256)
@@ -134,13 +147,23 @@ def _fastest(problem: Problem, gpu: Hardware) -> GemmConfig | None:
     return min(candidates(problem, gpu), key=total_time, default=None)
 
 
-def fusing_pays(problem: Problem, fused: float, split: float) -> bool:
+def fusing_pays(problem: Problem, fused: float, split: float, gpu: Hardware) -> bool:
     """Decides from the two routes' estimates."""
+    if not gpu.platform.is_hopper:
+        return fused <= (1 - portable.LEAST_SHARE_SAVED) * split
     has_work = problem.reduces_rows or problem.scan or problem.activated or problem.input_bytes
     if not (has_work or problem.instructions):
         return fused <= 0.95 * split - 3  # For a bare GEMM, cuBLAS is the safer choice.
     # Short calls are bound by the host, where one launch beats two.
     return fused <= split + (4 if problem.rows < 4096 else 0)
+
+
+def _tilings(problem: Problem, gpu: Hardware) -> Iterable[GemmConfig]:
+    if not gpu.platform.is_hopper:
+        return portable.tilings(problem, gpu)
+    if problem.instructions:
+        return program_tilings(problem)
+    return _row_tilings(problem) if problem.reduces_rows else _free_tilings(problem)
 
 
 def _row_tilings(problem: Problem) -> Iterator[GemmConfig]:
@@ -186,6 +209,8 @@ def _misfit(problem: Problem, config: GemmConfig, gpu: Hardware) -> str | None:
     """Returns why this tiling cannot serve the problem, if it cannot."""
     if isinstance(config, FewRowsConfig):
         return few_rows.misfit(problem, config, gpu)
+    if not gpu.platform.is_hopper and (reason := portable.misfit(problem, config, gpu)):
+        return reason
     if problem.paired and config.tile_n % 64:
         return "a gated pair needs tile_n to be a multiple of 64"
     if config.tile_n // (1 + problem.paired) % problem.column_multiple:

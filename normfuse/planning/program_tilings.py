@@ -46,10 +46,12 @@ def may_spill(problem: Problem, config: GemmConfig) -> bool:
     return registers(problem, config) > _REGISTER_LIMIT
 
 
-def least_spilling(problem: Problem, configs: Sequence[GemmConfig]) -> list[GemmConfig]:
+def least_spilling(
+    problem: Problem, configs: Sequence[GemmConfig], reserved: int
+) -> list[GemmConfig]:
     """Returns those that do not spill, or else the leanest, which still beat eager PyTorch."""
     least = min((registers(problem, config) for config in configs), default=0)
-    return [c for c in configs if registers(problem, c) <= max(least, _REGISTER_LIMIT)]
+    return [c for c in configs if registers(problem, c) <= max(least, _REGISTER_LIMIT - reserved)]
 
 
 def _fits_shared_memory(problem: Problem, config: GemmConfig) -> bool:

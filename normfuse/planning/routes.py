@@ -1,4 +1,4 @@
-"""Decides a kernel's route on a Hopper GPU: a pinned config, else a tuned one, else the model's."""
+"""Decides a kernel's route on a GPU: a pinned config, else a tuned one, else the model's."""
 
 import warnings
 from functools import lru_cache, partial
@@ -40,8 +40,9 @@ def plan_function(
         if unfused.is_compiled and may_spill(problem, choice.config):
             return Explanation("split", "no tiling has the registers that the function needs")
     fused, split = function_times(gpu, problems, unfused)
-    pays = heuristics.fusing_pays(problems[0], fused, split)
-    if unfused.is_compiled:  # A close call goes to Inductor, which may also fuse its neighbours.
+    pays = heuristics.fusing_pays(problems[0], fused, split, gpu)
+    if unfused.is_compiled and gpu.platform.is_hopper:
+        # A close call goes to Inductor, which may also fuse its neighbours.
         pays = fused <= (0.99 if unfused.is_region else 0.92) * split
 
     def options(problem: Problem) -> list[GemmConfig | None]:
@@ -52,7 +53,7 @@ def plan_function(
         for problem in problems
         for answer in tuned.ask(gemm_question(gpu, dtype, problem), partial(options, problem))
     ]
-    reason = f"an estimated {fused:.0f} µs fused against {split:.0f} µs split"
+    reason = heuristics.describe_times(fused, split, gpu)
     # Tuning has timed eager PyTorch. It cannot tell that a kernel beats Inductor's.
     if answers and not (all(answers) and unfused.is_compiled):
         pays, reason = all(answers), "tuned"

@@ -89,6 +89,13 @@ def cached_plan(plan: Plan) -> Plan:
     return cast(Plan, wrapper)
 
 
+def cached_until_plans_change(function: Plan) -> Plan:
+    """Caches a function that asks no question."""
+    cached = functools.lru_cache(maxsize=1024)(function)
+    _plan_cache_clearers.append(cached.cache_clear)
+    return cast(Plan, cached)
+
+
 def forget_plans() -> None:
     for clear in _plan_cache_clearers:
         clear()

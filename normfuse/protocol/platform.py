@@ -24,12 +24,11 @@ class Platform(NamedTuple):
         return "" if self.is_hopper else f", as on {self.architecture}"
 
 
-def target_of(architecture: str) -> str:
-    return architecture + "a" * (int(architecture.removeprefix("sm_")) >= 90)
+def native(architecture: str, shared_bytes: int) -> Platform:
+    has_own_features = int(architecture.removeprefix("sm_")) >= 90
+    return Platform(architecture, shared_bytes, architecture + "a" * has_own_features)
 
 
-HOPPER = Platform("sm_90", 227 * 1024, "sm_90a")
-PORTABLE = {
-    name: Platform(name, 1024 * n, target_of(name)) for name, n in _SHARED_KILOBYTES.items()
-}
+HOPPER = native("sm_90", 227 * 1024)
+PORTABLE = {name: native(name, 1024 * size) for name, size in _SHARED_KILOBYTES.items()}
 """These run the `mma.sync` main loop."""

@@ -20,6 +20,7 @@ from normfuse.kernels.rowwise.spec import (
 )
 from normfuse.kernels.sm90.attention.spec import AttentionSpec, BackwardSpec
 from normfuse.kernels.sm90.few_rows.spec import FewRowsSpec
+from normfuse.protocol.platform import HOPPER, Platform
 from normfuse.runtime.yields import add_yields
 
 if TYPE_CHECKING:
@@ -38,7 +39,6 @@ Spec: TypeAlias = (
 """It is a frozen dataclass of everything that is compiled into a kernel."""
 
 SYMBOL = "normfuse_kernel"
-_OPTIONS = "--enable-tvm-ffi --gpu-arch sm_90a"
 _SPILLS_ARE_ERRORS = "--ptxas-options '--warn-on-spills --warning-as-error'"
 _BASELINES = {"x86_64": ("x86-64", "+sse2"), "aarch64": ("generic", "+neon")}
 
@@ -68,8 +68,19 @@ def edits_machine_code() -> bool:
     return os.environ.get("NORMFUSE_EDIT_SASS") != "0" and toolchain().is_checked
 
 
+def platform_of(spec: Spec) -> Platform:
+    """Attention exists only for Hopper."""
+    return getattr(spec, "platform", HOPPER)
+
+
+def options_for(spec: Spec) -> str:
+    # Unless it is told which `%` to use, DSL 4.9 warns wherever an index might be negative.
+    remainders = "" if toolchain().dsl.startswith("4.8.") else " --divmod-semantics=legacy"
+    return f"--enable-tvm-ffi --gpu-arch {platform_of(spec).target}{remainders}"
+
+
 def compile_object(spec: Spec, *, forbid_spills: bool = False) -> bytes:
-    """Compile for sm_90a, bypassing the cache. It needs no GPU."""
+    """Compile, bypassing the cache. It needs no GPU."""
     # A warning, so that by default the pause of a few seconds comes with its reason.
     _log.warning("normfuse: compiling %s", spec)
     with using_dsl(), tempfile.TemporaryDirectory(prefix="normfuse-") as folder:
@@ -78,13 +89,13 @@ def compile_object(spec: Spec, *, forbid_spills: bool = False) -> bytes:
         from normfuse.runtime.entry_points import entry_point
 
         function, arguments = entry_point(spec)
-        options = f"{_OPTIONS} {_SPILLS_ARE_ERRORS}" if forbid_spills else _OPTIONS
+        options = options_for(spec) + f" {_SPILLS_ARE_ERRORS}" * forbid_spills
         path = Path(folder, "kernel.o")
         compiled = cute.compile(function, *arguments, options=options)
         _target_any_processor(compiled.ir_module)
         compiled.export_to_c(str(path), SYMBOL)
         code = path.read_bytes()
-        wants_yields = getattr(spec, "wants_yields", True)
+        wants_yields = getattr(spec, "wants_yields", platform_of(spec).is_hopper)
         return add_yields(code) if wants_yields and edits_machine_code() else code
 
 

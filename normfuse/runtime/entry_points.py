@@ -13,6 +13,8 @@ from normfuse.kernels.rowwise.spec import (
     UnfoldSpec,
 )
 from normfuse.kernels.rowwise.tensors import FoldTensors, NormBackwardTensors, NormForwardTensors
+from normfuse.kernels.sm80.kernel import PortableGemm
+from normfuse.kernels.sm80.spec import Sm80GemmSpec
 from normfuse.kernels.sm90.attention import signature as attention_signature
 from normfuse.kernels.sm90.attention.backward.kernel import AttentionBackward
 from normfuse.kernels.sm90.attention.forward.kernel import Attention
@@ -38,6 +40,8 @@ def entry_point(spec: object) -> tuple[object, tuple[object, ...]]:
     match spec:
         case Sm90GemmSpec():
             return Gemm(spec), gemm_signature.fake_arguments(spec)
+        case Sm80GemmSpec():
+            return PortableGemm(spec), gemm_signature.fake_arguments(spec)
         case FewRowsSpec():
             return few_rows.FewRowsGemm(spec), few_rows.fake_arguments(spec)
         case AttentionSpec():

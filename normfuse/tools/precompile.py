@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from normfuse.compat.torch_private import tree_leaves, tree_map_only
-from normfuse.launch.devices import IMAGINED
+from normfuse.launch.devices import IMAGINED, reason_for_torch
 from normfuse.launch.start import recording
 from normfuse.ops.dispatch.pretending import RunningOn
 from normfuse.runtime import cubin
@@ -75,9 +75,9 @@ def _without_data(tensor: Tensor) -> Tensor:
 
 
 def _devices() -> list[torch.device]:
-    present = range(torch.cuda.device_count())
-    hoppers = [index for index in present if torch.cuda.get_device_capability(index) == (9, 0)]
-    return [torch.device("cuda", index) for index in hoppers or IMAGINED]
+    present = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    served = [device for device in present if not reason_for_torch(device, torch.bfloat16)]
+    return served or [torch.device("cuda", index) for index in IMAGINED]
 
 
 def _differentiate(result: object) -> None:

@@ -55,7 +55,10 @@ class Product:
     def __str__(self) -> str:
         widths = "+".join(str(segment.width) for segment in self.segments)
         ks = "+".join(map(str, self.ks))
-        return f"GEMM with {self.fusion}, {self.dtype}, K={ks}, N={widths}, {self.config}"
+        sizes = f"K={ks}, N={widths}"
+        return (
+            f"GEMM with {self.fusion}, {self.dtype}, {sizes}, {self.config}{self.platform.suffix}"
+        )
 
     @cached_property
     def term_steps(self) -> list[range]:

@@ -61,13 +61,14 @@ class RowwiseKernel:
             min_blocks_per_mp=spread.blocks_per_sm,
             preferred_smem_carveout=100 if self.spec.stages > 1 else SHARED_MEMORY_PERCENT,
             stream=stream,
-            use_pdl=True,
+            use_pdl=self.spec.platform.is_hopper,
         )
 
     @cute.kernel(preprocess=False)
     def normfuse_rowwise(self, tensors: Any, eps: Float32) -> None:
-        # The launch overlaps the end of the kernel before it, which may still be using the tensors.
-        cute.arch.griddepcontrol_wait()
+        if self.spec.platform.is_hopper:
+            # The launch overlaps the end of the kernel before it, which may still use the tensors.
+            cute.arch.griddepcontrol_wait()
         self.run(type(self.spec.dtypes)(*tensors), eps)
 
 

@@ -16,9 +16,10 @@ from normfuse.kernels.rowwise.tensors import (
 )
 from normfuse.protocol.activation import ActivationChoice
 from normfuse.protocol.config import ITEM_BYTES, MAX_CLUSTER_SIZE
+from normfuse.protocol.platform import HOPPER, Platform
 
-MAX_WIDTH = 131072
 _STAGING_BYTES = 192 * 1024
+_BYTES_BESIDE_STAGING = 3 * 1024
 _KERNEL_NAMES: dict[type, str] = {
     NormForwardTensors: "norm_forward",
     NormBackwardTensors: "norm_backward",
@@ -26,6 +27,11 @@ _KERNEL_NAMES: dict[type, str] = {
 }
 
 RowwiseDtypes: TypeAlias = NormForwardTensors[str] | NormBackwardTensors[str] | FoldTensors[str]
+
+
+def widest_norm(architecture: str) -> int:
+    """Beyond 8192 columns, backward spreads a row over a cluster."""
+    return 131072 if architecture == HOPPER.architecture else 8192
 
 
 @dataclass(frozen=True)
@@ -52,10 +58,12 @@ class RowwiseSpec:
     norm: str | None = None
     saved_x_hat: bool = False
     watchdog: bool = False
+    platform: Platform = HOPPER
 
     def __str__(self) -> str:
         kernel, (dtype, *_) = _KERNEL_NAMES[type(self.dtypes)], self.dtypes
-        return f"{kernel} ({self.norm or 'weights'}), {dtype}, width {self.width}"
+        sizes = f"{dtype}, width {self.width}"
+        return f"{kernel} ({self.norm or 'weights'}), {sizes}{self.platform.suffix}"
 
     @cached_property
     def spread(self) -> Spread:
@@ -113,15 +121,17 @@ class RowwiseSpec:
         span = spread.peers * spread.row_threads * self.vector
         items = -(-self.width // span) * self.vector * spread.block_threads * spread.blocks_per_sm
         stage_bytes = items * sum(ITEM_BYTES[dtype] for dtype in self.dtypes.streamed)
-        return max(min(_STAGING_BYTES // stage_bytes, 4 if spread.blocks_per_sm == 1 else 2), 1)
+        room = min(_STAGING_BYTES, self.platform.shared_bytes - _BYTES_BESIDE_STAGING)
+        return max(min(room // stage_bytes, 4 if spread.blocks_per_sm == 1 else 2), 1)
 
 
 @dataclass(frozen=True)
 class UnfoldSpec:
     dtypes: UnfoldTensors[str]
+    platform: Platform = HOPPER
 
     def __str__(self) -> str:
-        return f"unfold (weights' gradients), {self.dtypes.weight}"
+        return f"unfold (weights' gradients), {self.dtypes.weight}{self.platform.suffix}"
 
 
 @dataclass(frozen=True)
@@ -130,15 +140,18 @@ class ActivationBackwardSpec:
     activation: ActivationChoice
     width: int
     vector: int
+    platform: Platform = HOPPER
 
     def __str__(self) -> str:
         kind = f"{'gated ' * bool(self.dtypes.second)}{self.activation}"
-        return f"activation_backward ({kind}), {self.dtypes.grad}, width {self.width}"
+        sizes = f"{self.dtypes.grad}, width {self.width}"
+        return f"activation_backward ({kind}), {sizes}{self.platform.suffix}"
 
 
 @dataclass(frozen=True)
 class FinishSumsSpec:
     count: int
+    platform: Platform = HOPPER
 
     def __str__(self) -> str:
-        return f"finish_sums, {self.count} at once"
+        return f"finish_sums, {self.count} at once{self.platform.suffix}"

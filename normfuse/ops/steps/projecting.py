@@ -81,7 +81,8 @@ def project(
     config = plan.config
     if affine and plan.route == "split" and h.numel() and all(problem.widths):
         # Folding spares a pass over `h`, but needs our epilogue.
-        config = heuristics.fastest(problem, hardware_of(h.get_device()))
+        gpu = hardware_of(h.get_device())
+        config = heuristics.fastest(problem, gpu) if gpu.platform.is_hopper else None
     if config is None:
         if affine:
             h = apply_affine(h.to(statistics_dtype(h.dtype)), affine).to(h.dtype)

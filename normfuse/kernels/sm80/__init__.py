@@ -1,0 +1,1 @@
+"""This is the GEMM for GPUs other than Hopper, with `cp.async` and `mma.sync`."""
