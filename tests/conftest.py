@@ -1,5 +1,6 @@
 import gc
 import os
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -8,11 +9,14 @@ from hypothesis import settings
 from normfuse.kernels.rowwise.spec import FinishSumsSpec
 from normfuse.launch import untried
 from normfuse.planning import tuned
+from normfuse.planning.hardware import H100
+from normfuse.protocol.platform import PORTABLE
 from normfuse.runtime import jit
 
 pytest.register_assert_rewrite("tests.support.harness", "tests.support.programs.function_checks")
 
-from tests.support import harness  # noqa: E402
+from tests.emulator import emulating  # noqa: E402
+from tests.support import architectures, harness  # noqa: E402
 from tests.support.programs import tile_machine  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -34,9 +38,13 @@ def pytest_addoption(parser):
     parser.addoption(
         "--require-gpu", action="store_true", help="fail GPU tests instead of skipping"
     )
+    parser.addoption("--emulate", action="store_true", help="run GPU tests on the emulator")
+    parser.addoption("--arch", choices=PORTABLE, help="run GPU tests as on this architecture")
 
 
 def pytest_runtest_setup(item):
+    if item.config.getoption("--emulate"):
+        return
     if item.get_closest_marker("gpu") and not (
         torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
     ):
@@ -78,6 +86,17 @@ def launches(monkeypatch):
     tuned.forget_plans()  # And with them the scripts.
     monkeypatch.setattr(jit.Kernel, "run", announced)
     return harness.launches
+
+
+@pytest.fixture(autouse=True)
+def gpu_of_the_options(request, monkeypatch, launches):
+    is_for_gpu, option = request.node.get_closest_marker("gpu"), request.config.getoption
+    if is_for_gpu and option("--emulate"):
+        emulating.emulate(monkeypatch, H100.capacity(1))
+        emulating.put_cuda_tensors_on_the_cpu(monkeypatch)
+    is_ported = is_for_gpu and option("--arch")
+    with architectures.in_hopper_s_place(option("--arch")) if is_ported else nullcontext():
+        yield
 
 
 @pytest.fixture

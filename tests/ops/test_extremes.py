@@ -18,7 +18,7 @@ def layer_norm_calls(x, gain):
     norm = {"x": x, "norm": "layer", "norm_weight": gain}
     yield normfuse.norm_linear, norm | {"weight": weight}, normfuse.GemmConfig(64, 128)
     yield normfuse.layer_norm, {"x": x, "normalized_shape": (K,), "weight": gain}, None
-    if x.is_cuda:
+    if harness.has_kernels(x):
         yield normfuse.linear_norm, norm | {"weight": identity}, normfuse.GemmConfig(cluster_n=2)
         chain = norm | {"weight1": identity, "weight2": weight}
         yield normfuse.linear_norm_linear, chain, None

@@ -8,9 +8,10 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import normfuse
+from normfuse.kernels.gemm.spec import GemmSpec
 from normfuse.kernels.sm90.attention.spec import AttentionSpec, BackwardSpec
 from normfuse.kernels.sm90.few_rows.spec import FewRowsSpec
-from normfuse.kernels.sm90.gemm.spec import GemmSpec
+from normfuse.launch.devices import IMAGINED
 from tests.support import formulas
 
 _KINKS = {"relu": [0], "leaky_relu": [0], "hardswish": [-3, 3]}
@@ -78,10 +79,15 @@ def first_input(arguments):
     return arguments["x" if "x" in arguments else "q"]
 
 
+def has_kernels(tensor):
+    """Under the emulator the CPU has them too."""
+    return tensor.is_cuda or tensor.device.index in IMAGINED
+
+
 def route_of(op, arguments):
     """For sizes at which fusing pays."""
     x = first_input(arguments)
-    if not x.is_cuda:
+    if not has_kernels(x):
         return "torch"
     if op in (normfuse.rms_norm, normfuse.layer_norm):
         return "split"
@@ -99,7 +105,7 @@ def check(
     `call` stands in for the op, as its compiled form does. `backward` names the kernel that
     must take the norm's gradient.
     """
-    route = route if route and first_input(arguments).is_cuda else route_of(op, arguments)
+    route = route if route and has_kernels(first_input(arguments)) else route_of(op, arguments)
     pinned = {"config": config} if config and route in ("fused", AS_PLANNED) else {}
     formula, call = getattr(formulas, op.__name__), call or op
     originals = [tensor.clone() for tensor in tensors_in(arguments)]

@@ -14,12 +14,22 @@ from tests.support.planning import laid_out_like
 DLPACK_CUDA = 2
 
 
-def on_second_gpu(tensor):
-    capsule = torch.to_dlpack(laid_out_like(tensor, "cpu"))
+def as_if_on_gpu(tensor, index):
+    capsule = torch.to_dlpack(tensor)
     prototype = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
     address = prototype(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
-    (ctypes.c_int * 2).from_address(address + 8)[:] = DLPACK_CUDA, 1
+    (ctypes.c_int * 2).from_address(address + 8)[:] = DLPACK_CUDA, index
     return tvm_ffi.from_dlpack(capsule)
+
+
+def on_second_gpu(tensor):
+    return as_if_on_gpu(laid_out_like(tensor, "cpu"), 1)
+
+
+def link(code, runtime, library):
+    subprocess.check_call(
+        ["gcc", "-shared", "-fPIC", "-Wl,-Bsymbolic", code, runtime, "-o", library]
+    )
 
 
 def launch_on_second_gpu(launch, scratch):
@@ -32,7 +42,7 @@ def launch_on_second_gpu(launch, scratch):
         Path(__file__).with_suffix(".c"),
     )
     code.write_bytes(launch.kernel.code)
-    subprocess.check_call(["gcc", "-shared", "-fPIC", "-Wl,-Bsymbolic", code, stub, "-o", library])
+    link(code, stub, library)
     launcher = tvm_ffi.load_module(library)["normfuse_kernel"]
     launcher(*tree_map_only(torch.Tensor, on_second_gpu, launch.arguments))
     runtime = ctypes.CDLL(library)

@@ -12,6 +12,7 @@ import normfuse
 from examples import epilogues
 from normfuse.protocol.philox import philox
 from normfuse.reference import random_bits
+from tests.support import harness
 from tests.support.programs.function_checks import check_accuracy, results
 from tests.support.programs.functions import arguments_for
 
@@ -91,7 +92,7 @@ def test_backward_uses_the_same_mask(wrap, device, programs):
 @pytest.mark.parametrize("checkpointed", [False, True])
 def test_it_does_under_torch_compile_too(checkpointed, device, programs):
     def call(x, weight, fusion, tile):
-        config = normfuse.GemmConfig(128, 128) if x.is_cuda else None
+        config = normfuse.GemmConfig(128, 128) if harness.has_kernels(x) else None
         run = partial(normfuse.gemm, fusion=fusion, tile=tile, config=config)
         return checkpoint(run, x, weight, use_reentrant=False) if checkpointed else run(x, weight)
 

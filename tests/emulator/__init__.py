@@ -1,0 +1,1 @@
+"""Runs the kernels' PTX on the CPU. It finds wrong indices, stalls and missing waits."""
