@@ -17,6 +17,7 @@ from normfuse.ops.dispatch.explaining import explain
 from normfuse.planning import tuned
 from normfuse.runtime import cache
 from normfuse.tools import named_calls
+from normfuse.tools.checkup import check_every_op
 from normfuse.tools.precompile import precompile
 
 _ROW_COUNTS = [2**power for power in range(21)]
@@ -26,6 +27,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m normfuse")
     commands = parser.add_subparsers(required=True, metavar="command")
     commands.add_parser("info", help="show versions, GPUs and the cache").set_defaults(run=_info)
+
+    command = commands.add_parser("check", help="prove and time every op on this machine's GPU")
+    command.set_defaults(run=_check)
 
     command = commands.add_parser(
         "precompile", help="fill the cache for named shapes; needs no GPU"
@@ -96,6 +100,16 @@ def _info(_: argparse.Namespace) -> None:
     except OSError as error:
         rows.append(("Cache", f"unusable: {error}"))
     print(aligned(rows))
+
+
+def _check(_: argparse.Namespace) -> None:
+    if not torch.cuda.is_available():
+        print("normfuse has nothing to check: PyTorch finds no GPU", file=sys.stderr)
+        sys.exit(2)
+    checkup = check_every_op(torch.device("cuda", torch.cuda.current_device()))
+    print(checkup)
+    if wrong := [row.name for row in checkup.rows if not row.accuracy.is_within_rule]:
+        sys.exit(f"normfuse gave a wrong result: {'; '.join(wrong)}")
 
 
 def _precompile(options: argparse.Namespace) -> None:
