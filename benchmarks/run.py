@@ -26,6 +26,7 @@ SUITES = (
     "eager",
     "draws",
     "tilings",
+    "other_gpus",
 )
 
 _FIRST_CALL = """
