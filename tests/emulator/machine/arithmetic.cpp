@@ -116,6 +116,8 @@ static Behaviour floating(const Instruction& it) {
     DEFINE(it.is("rsqrt"), 1 / std::sqrt(flushed(a)));
     DEFINE(it.is("ex2"), flushed(std::exp2(a)));
     DEFINE(it.is("lg2"), std::log2(flushed(a)));
+    DEFINE(it.is("sin"), std::sin(a));
+    DEFINE(it.is("cos"), std::cos(a));
     DEFINE(it.is("tanh"), std::tanh(a));
     return {};
 }
