@@ -22,6 +22,7 @@ from normfuse.program.listing import listing
 from normfuse.protocol.config import GemmConfig
 
 _TYPICAL_ROWS = 16384
+_WIDEST_ROW_THAT_INDUCTOR_HOLDS = 1024
 
 
 def plan_region(
@@ -70,6 +71,8 @@ def _compiled_work(region: Region) -> Unfused:
     for kernel, problem in zip(region.kernels, _problems(region, False), strict=True):
         sums = bool(kernel.program.find("column_sums", "sample_sums"))
         item_bytes = 2 * (kernel.program.parts + sums) + problem.input_bytes + problem.output_bytes
+        if max(problem.widths) > _WIDEST_ROW_THAT_INDUCTOR_HOLDS:  # Each round reads it again.
+            item_bytes += max(problem.exchanges - 1, 0) * (2 + problem.input_bytes)
         nbytes += problem.rows * sum(problem.widths) * item_bytes
         launches += len(problem.widths) + 2 * sums
     return Unfused(nbytes, launches, is_compiled=True)

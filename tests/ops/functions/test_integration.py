@@ -11,8 +11,11 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 import normfuse
-from examples import adaln, qk_norm_rope
+from examples import adaln, epilogues, qk_norm_rope
 from normfuse import GemmConfig
+from normfuse.launch import devices
+from normfuse.ops.functions import planning
+from normfuse.planning.hardware import H100, H200
 from normfuse.runtime import jit
 from tests.support import harness
 from tests.support.programs.function_checks import check_accuracy, check_exactly, results
@@ -257,7 +260,19 @@ def test_tune_takes_it(cache_folder, launches):
     assert any(row.name.endswith("split") for row in tuning.rows)
     launches.clear()
     normfuse.gemm(**arguments)
-    assert [launch.config for launch in launches] == [tuning.explanation.config]
+    winner = tuning.explanation.config  # Beside other tests on the GPU, the split route may win.
+    assert [launch.config for launch in launches] == [winner] * bool(winner)
+
+
+@pytest.mark.parametrize("gpu", [H100, H200], ids=lambda gpu: gpu.name)
+@pytest.mark.parametrize(("k", "route"), [(1024, "fused"), (6912, "split")])
+def test_two_norms_of_wide_rows_are_left_to_inductor_only_after_a_long_k(
+    gpu, k, route, monkeypatch
+):
+    monkeypatch.setitem(devices.IMAGINED, devices.IMAGINED_H100.index, gpu)
+    monkeypatch.setattr(planning, "_eager_work", planning._compiled_work)
+    arguments = epilogues.make_arguments(epilogues.sandwich_norm, "meta", 16384, k, 1152)
+    assert normfuse.explain(normfuse.gemm, **arguments).route == route
 
 
 @pytest.mark.slow
