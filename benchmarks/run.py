@@ -19,6 +19,7 @@ SUITES = (
     "training",
     "norms",
     "attention",
+    "long_attention",
     "models",
     "fusions",
     "functions",

@@ -6,8 +6,10 @@ import sys
 import types
 
 import pytest
+import torch
 
 import normfuse
+from examples import hstu
 from normfuse.planning import tuned
 from normfuse.runtime import cache
 from tests.support.harness import ROOT, check, check_gemm_under_autocast
@@ -24,6 +26,13 @@ def test_example_runs_and_names_its_route(example, device):
     )
     assert result.returncode == 0, result.stderr
     assert f"Route: {'torch' if device == 'cpu' else 'fused'}" in result.stdout
+
+
+def test_hstu_s_loss_falls_and_follows_pytorch_s(device, launches):
+    ours, theirs = torch.tensor(hstu.train(device, 60, 16, 300 if device == "cuda" else 16)).T
+    assert ours[-10:].mean() < 0.5 * ours[:3].mean()
+    assert (ours - theirs).abs().mean() < (0.02 if device == "cuda" else 1e-4)
+    assert any(launch.name == "sweep" for launch in launches) == (device == "cuda")
 
 
 def run_as_module(source, monkeypatch):

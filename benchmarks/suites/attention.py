@@ -7,9 +7,6 @@ import torch.nn.functional as F
 
 import normfuse
 from benchmarks.case import Case, Target, Trial, inductor, randn, speedup, torch_norm
-from normfuse.launch.attention import NO_PARAMETERS
-from normfuse.launch.attention_inputs import AttentionInputs
-from normfuse.ops.steps import attention_unfused
 
 _BATCH = 768
 
@@ -82,24 +79,21 @@ def step(*shape, dense=False, **choices):
     if dense:
         as_many = [as_dense(q).requires_grad_(), k, v], as_dense(grad)
         contenders["torch.compile"] = stepping(compiled_around(dense_attention), *as_many)
-    if q.shape[1] == 8:
-        call = AttentionInputs(
-            *(leaf.detach() for leaf in leaves),
-            ln_weight=None,
-            ln_bias=None,
-            rms_weight=None,
-            q_offsets=options["cu_seqlens_q"],
-            k_offsets=None,
-            activations=options["activation"],
-            scale=1.0,
-            eps=1e-5,
-        )
-        contenders["split"] = lambda _: (
-            attention_unfused.split(call),
-            attention_unfused.split_backward(call, grad, NO_PARAMETERS),
-        )
     plan = normfuse.explain(normfuse.flash_norm_attention, q, k, v, **options)
     return Trial(contenders, str(plan), "unfused", weighed=("normfuse", "torch.compile") * dense)
+
+
+def switches():
+    (q, k, v), options = make_inputs(4, 1024)
+    block = partial(normfuse.flash_norm_attention, q, k, v, **options)
+    contenders = {"normfuse": lambda _: block()}
+    for switch in ("pre_norm", "inner_residual", "post_norm", "outer_residual"):
+        contenders[f"no {switch}"] = lambda _, off=switch: block(**{off: False})
+    return Trial(contenders, "fused", None)
+
+
+def _slowest(times):
+    return max(time for name, time in times.items() if name != "normfuse") / times["normfuse"]
 
 
 def time_saved(least):
@@ -145,4 +139,5 @@ def cases():
         targets = time_saved(0.3 if shape[0] < 8 else 0), speedup("torch.compile", 2), memory
         yield on_shape("step", step, shape, *targets, near_floor("backward", None))
     for name in variants:
-        yield on_variant("step, variants", step, name, None)
+        yield on_variant("step, variants", step, name, 0 if name == "512 keys" else None)
+    yield Case("switches", "H=4, 1024", switches, (Target("× the whole", _slowest, None),))

@@ -10,6 +10,7 @@ _OLD_HOMES = {
     "normfuse.protocol.fusion": "normfuse.kernels.fusion",
     "normfuse.protocol": "normfuse",
     "normfuse.kernels.common": "normfuse.kernels",
+    "normfuse.nn.attention": "normfuse.nn.fused",
     "normfuse.planning.heuristics": "normfuse.heuristics",
     "normfuse.ops.dispatch.explaining": "normfuse.ops.routes",
 }

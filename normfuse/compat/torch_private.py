@@ -301,6 +301,27 @@ def opaque_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     return out
 
 
+def cudnn_attention(
+    qkv: Sequence[Tensor], *, wants_lse: bool, is_causal: bool, scale: float
+) -> tuple[Tensor, Tensor]:
+    """Returns the output and the LSE. Tensors are `[B, H, L, D]`."""
+    attend = torch.ops.aten._scaled_dot_product_cudnn_attention.default
+    out, lse, *_ = attend(*qkv, None, wants_lse, 0.0, is_causal, False, scale=scale)
+    return out, lse
+
+
+def cudnn_attention_backward(
+    grad: Tensor, qkv: Sequence[Tensor], out: Tensor, lse: Tensor, *, is_causal: bool, scale: float
+) -> Sequence[Tensor]:
+    q, k, _ = qkv
+    seed = q.new_empty((), dtype=torch.int64)  # Without dropout it is not read.
+    lengths = None, None, q.shape[2], k.shape[2]
+    gradients: Sequence[Tensor] = torch.ops.aten._scaled_dot_product_cudnn_attention_backward(
+        grad, *qkv, out, lse, seed, seed, None, *lengths, 0.0, is_causal, scale=scale
+    )
+    return gradients
+
+
 def graph_breaks() -> list[tuple[str, list[FrameSummary]]]:
     """Returns the reason and the user's stack for each break since Dynamo was last reset."""
     from torch._dynamo.utils import graph_break_reasons

@@ -1,6 +1,7 @@
 """Takes a graph's norms in order, and rewrites each in the way that promises most."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 import torch
@@ -11,7 +12,8 @@ from normfuse.compiler.graph import nodes
 from normfuse.compiler.graph.effects import Effects, Mode
 from normfuse.compiler.graph.labels import label
 from normfuse.compiler.graph.sizes import Sizes
-from normfuse.compiler.patterns.candidates import candidates_for
+from normfuse.compiler.patterns.attention_block import block_without_norms
+from normfuse.compiler.patterns.candidates import Candidate, block_candidate, candidates_for
 from normfuse.compiler.patterns.gain import Verdict, judge
 from normfuse.compiler.patterns.linears import NoMatch
 from normfuse.compiler.patterns.norms import FoundNorm, norm_at
@@ -52,9 +54,18 @@ def fuse_norms(module: GraphModule, policy: Policy, mode: Mode | None = None) ->
             reports += fuse_norms(body, policy, effects.modes[node])
         elif norm := norm_at(node):
             reports += _fuse(norm, effects, sizes, policy)
+        elif block := block_without_norms(node):
+            _fuse_unreported(block_candidate(block), effects, sizes, policy)
     graph.lint()
     module.recompile()
     return reports
+
+
+def _fuse_unreported(candidate: Candidate, effects: Effects, sizes: Sizes, policy: Policy) -> None:
+    with suppress(NoMatch):
+        rewrite = Rewrite(candidate, effects, sizes)
+        if policy.rewrite_all or not judge(rewrite, policy).objection:
+            rewrite.apply()
 
 
 def _fuse(norm: FoundNorm, effects: Effects, sizes: Sizes, policy: Policy) -> Iterator[NormReport]:

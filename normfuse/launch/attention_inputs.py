@@ -3,9 +3,18 @@
 from typing import NamedTuple
 
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from normfuse.extend import registry
-from normfuse.kernels.sm90.attention.tensors import PerParameter
+from normfuse.kernels.sm90.attention.spec import (
+    CTA_WIDTH,
+    HEAD_SIZES,
+    KEY_TILE,
+    OPEN,
+    Block,
+    HeadSizes,
+)
+from normfuse.kernels.sm90.attention.tensors import Indices, PerParameter
 from normfuse.protocol.activation import ActivationChoice
 from normfuse.reference.norms import Norm
 
@@ -37,6 +46,25 @@ class AttentionInputs(NamedTuple):
         return self.q.shape[0] if self.q_offsets is None else self.q_offsets.shape[0] - 1
 
     @property
+    def key_batch(self) -> int:
+        return self.k.shape[0] if self.k_offsets is None else self.k_offsets.shape[0] - 1
+
+    @property
+    def sizes(self) -> HeadSizes:
+        return HeadSizes(self.q.shape[-1], self.v.shape[-1])
+
+    @property
+    def out_shape(self) -> tuple[int, ...]:
+        return *self.q.shape[:-1], self.v.shape[-1]
+
+    @property
+    def has_long_keys(self) -> bool:
+        """Jagged ones count by their mean length."""
+        if self.k_offsets is None:
+            return guard_or_false(self.k.shape[1] > KEY_TILE)
+        return guard_or_false(self.k.shape[0] > KEY_TILE * self.key_batch)
+
+    @property
     def parameters(self) -> PerParameter[Tensor | None]:
         return PerParameter(self.ln_weight, self.ln_bias, self.rms_weight)
 
@@ -52,3 +80,63 @@ class AttentionInputs(NamedTuple):
         eps = self.eps or 0.0
         layer_norm = Norm("layer", self.ln_weight, self.ln_bias, eps)
         return layer_norm, Norm("rms", self.rms_weight, None, eps)
+
+
+class AttentionOptions(NamedTuple):
+    """These come last in the schemas, so programs that were stored without them still load."""
+
+    left: int = OPEN
+    right: int = OPEN
+    """They are the sides of the window. A causal mask has nothing on the right."""
+    num_targets: Tensor | None = None
+    key_index: Tensor | None = None
+    out_scale: float = 1.0
+    deterministic: bool = True
+    pre_norm: bool = True
+    inner_residual: bool = True
+    post_norm: bool = True
+    outer_residual: bool = True
+    keeps_attended: bool = False
+    """Forward leaves the attention term and LSE to backward, which else computes them again."""
+
+
+class AttentionCall(NamedTuple):
+    inputs: AttentionInputs
+    options: AttentionOptions
+
+    @property
+    def block(self) -> Block:
+        given = self.options
+        if self.inputs.eps is None:
+            return Block()
+        return Block(given.pre_norm, given.inner_residual, given.post_norm, given.outer_residual)
+
+    @property
+    def indices(self) -> Indices[Tensor | None]:
+        inputs, options = self
+        return Indices(inputs.q_offsets, inputs.k_offsets, options.key_index, options.num_targets)
+
+    @property
+    def is_softmax(self) -> bool:
+        return self.inputs.activations == "softmax"
+
+    @property
+    def is_masked(self) -> bool:
+        return self.options.left < OPEN or self.options.right < OPEN
+
+    @property
+    def is_plain(self) -> bool:
+        """It has none of the options that only the sweep can differentiate."""
+        return not self.is_masked and self.options.key_index is None and self.options.out_scale == 1
+
+    @property
+    def needs_sweep(self) -> bool:
+        """If not, the backward for short keys serves."""
+        qk, v = self.inputs.sizes
+        is_whole = qk == v and qk <= CTA_WIDTH and qk in HEAD_SIZES
+        return not (is_whole and self.is_plain) or self.inputs.has_long_keys
+
+    def bare(self, q: Tensor) -> "AttentionCall":
+        """Returns the attention alone, for these queries."""
+        nothing = {"ln_weight": None, "ln_bias": None, "rms_weight": None, "eps": None}
+        return AttentionCall(self.inputs._replace(q=q, **nothing), self.options)  # type: ignore[arg-type]

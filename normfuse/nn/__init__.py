@@ -1,6 +1,7 @@
 """These are the ops as modules. Only `__all__` is public."""
 
-from normfuse.nn.fused import FlashNormAttention, LinearNorm, LinearNormLinear, NormLinear
+from normfuse.nn.attention import FlashNormAttention
+from normfuse.nn.fused import LinearNorm, LinearNormLinear, NormLinear
 from normfuse.nn.norms import LayerNorm, RMSNorm
 
 __all__ = [

@@ -10,21 +10,18 @@ import torch
 from torch import Tensor, nn
 
 from normfuse.nn import unfused
+from normfuse.nn.attention import FlashNormAttention as FlashNormAttention  # Old pickles look here.
 from normfuse.nn.children import runs_as
-from normfuse.nn.norms import LayerNorm, RMSNorm
+from normfuse.nn.norms import Device, LayerNorm, RMSNorm, check_width, new_norm
 from normfuse.nn.sharing import shared_linear, shared_norm
-from normfuse.ops.attention import flash_norm_attention, gdpa
 from normfuse.ops.linear_norm import linear_norm
 from normfuse.ops.linear_norm_linear import linear_norm_linear
 from normfuse.ops.norm_linear import norm_linear
 from normfuse.ops.norms import default_eps
 from normfuse.ops.steps import checks
-from normfuse.ops.steps.attention_checks import check_sequences, checked_activations, checked_scale
-from normfuse.ops.steps.attention_unfused import rows_outside, with_harmless_rows
 from normfuse.protocol.activation import Activation
 from normfuse.reference.activations import GATED, POINTWISE
 
-Device = torch.device | str | int | None
 Widths = int | Sequence[int]
 Linears = nn.Module | Sequence[nn.Module]
 
@@ -46,7 +43,7 @@ class LinearNorm(nn.Module):
     ) -> None:
         super().__init__()
         self.linear = nn.Linear(in_features, out_features, bias, device, dtype)
-        self.norm = _new_norm(norm, out_features, eps, elementwise_affine, device, dtype)
+        self.norm = new_norm(norm, out_features, eps, elementwise_affine, device, dtype)
 
     @classmethod
     def from_modules(cls, linear: nn.Module, norm: nn.Module) -> Self:
@@ -102,7 +99,7 @@ class NormLinear(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self.norm = _new_norm(norm, in_features, eps, elementwise_affine, device, dtype)
+        self.norm = new_norm(norm, in_features, eps, elementwise_affine, device, dtype)
         self.linear = _new_linears(in_features, out_features, bias, device, dtype)
         self.activation = _checked_activation(activation, self.linear)
 
@@ -159,7 +156,7 @@ class LinearNormLinear(nn.Module):
     ) -> None:
         super().__init__()
         self.linear1 = nn.Linear(in_features, hidden_features, bias, device, dtype)
-        self.norm = _new_norm(norm, hidden_features, eps, elementwise_affine, device, dtype)
+        self.norm = new_norm(norm, hidden_features, eps, elementwise_affine, device, dtype)
         self.linear2 = _new_linears(hidden_features, out_features, bias, device, dtype)
         self.activation = _checked_activation(activation, self.linear2)
 
@@ -211,127 +208,6 @@ class LinearNormLinear(nn.Module):
         return f"activation={self.activation!r}"
 
 
-class FlashNormAttention(nn.Module):
-    """This is `flash_norm_attention`, with the children `layer_norm` and `rms_norm`."""
-
-    def __init__(
-        self,
-        num_heads: int,
-        head_dim: int,
-        *,
-        activation: str | Activation | Sequence[str | Activation] = "gelu_tanh",
-        scale: float | None = None,
-        eps: float = 1e-5,
-        elementwise_affine: bool = True,
-        device: Device = None,
-        dtype: torch.dtype | None = None,
-    ) -> None:
-        super().__init__()
-        names = checked_activations(activation, num_heads)
-        checked_scale(scale, names, head_dim)
-        self.num_heads, self.head_dim = num_heads, head_dim
-        self.activation, self.scale = activation, scale
-        choices = num_heads * head_dim, eps, elementwise_affine, device, dtype
-        self.layer_norm, self.rms_norm = _new_norm("layer", *choices), _new_norm("rms", *choices)
-
-    @classmethod
-    def from_modules(
-        cls,
-        layer_norm: nn.Module,
-        rms_norm: nn.Module,
-        num_heads: int,
-        *,
-        activation: str | Activation | Sequence[str | Activation] = "gelu_tanh",
-        scale: float | None = None,
-    ) -> Self:
-        """Shares their parameters. The two must have one width and one `eps`."""
-        first = shared_norm("layer_norm", layer_norm, LayerNorm)
-        second = shared_norm("rms_norm", rms_norm, RMSNorm)
-        width = first.normalized_shape[-1]
-        _check_width("layer_norm", first, width)
-        _check_width("rms_norm", second, width)
-        if second.eps != first.eps:
-            raise ValueError(f"rms_norm has eps={second.eps}; it must be layer_norm's, {first.eps}")
-        if num_heads < 1 or width % num_heads:
-            raise ValueError(f"num_heads is {num_heads}; it must divide the norms' width, {width}")
-        module = cls(
-            num_heads, width // num_heads, activation=activation, scale=scale, device="meta"
-        )
-        module.layer_norm, module.rms_norm = first, second
-        return module.train(layer_norm.training)
-
-    def forward(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        *,
-        cu_seqlens_q: Tensor | None = None,
-        cu_seqlens_k: Tensor | None = None,
-        max_seqlen_q: int | Tensor | None = None,
-        max_seqlen_k: int | Tensor | None = None,
-    ) -> Tensor:
-        if isinstance(q, Tensor) and q.shape[-2:] != (self.num_heads, self.head_dim):
-            raise ValueError(
-                f"q has shape {list(q.shape)}; it must end in [{self.num_heads}, {self.head_dim}]"
-            )
-        options: dict[str, Any] = {
-            "cu_seqlens_q": cu_seqlens_q,
-            "cu_seqlens_k": cu_seqlens_k,
-            "max_seqlen_q": max_seqlen_q,
-            "max_seqlen_k": max_seqlen_k,
-            "activation": self.activation,
-            "scale": self.scale,
-        }
-        first: Any = self.layer_norm
-        second = self.rms_norm
-        if not (
-            runs_as(first, LayerNorm, nn.LayerNorm)
-            and runs_as(second, RMSNorm, nn.RMSNorm)
-            and first.eps == second.eps
-        ):
-            return self._call_children(q, k, v, options)
-        return flash_norm_attention(
-            q,
-            k,
-            v,
-            **options,
-            ln_weight=first.weight,
-            ln_bias=first.bias,
-            rms_weight=second.weight,
-            eps=first.eps,
-        )
-
-    def _call_children(self, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
-        dtype, offsets = checks.Inputs(q, "q").dtype, options["cu_seqlens_q"]
-        check_sequences("q", q, offsets)
-        outside = rows_outside(q, offsets)
-        stream = q.flatten(-2)
-        if outside is not None:
-            stream = with_harmless_rows(stream, outside)
-        u = unfused.normalize(self.layer_norm, stream)
-        attended = gdpa(u.view(q.shape), k, v, **options).flatten(-2)
-        out = unfused.normalize(self.rms_norm, attended + u) + stream
-        if outside is not None:
-            out = out.masked_fill(outside, 0)
-        return out.to(dtype).view(q.shape)
-
-    def extra_repr(self) -> str:
-        return (
-            f"{self.num_heads}, {self.head_dim}, activation={self.activation!r}, scale={self.scale}"
-        )
-
-
-def _new_norm(
-    kind: str, width: int, eps: float, affine: bool, device: Device, dtype: torch.dtype | None
-) -> LayerNorm | RMSNorm:
-    checks.check_choice("norm", kind, ("rms", "layer"))
-    checks.check_eps(eps)
-    return (LayerNorm if kind == "layer" else RMSNorm)(
-        width, eps, affine, device=device, dtype=dtype
-    )
-
-
 def _new_linears(k: int, widths: Widths, *choices: Any) -> nn.Module:
     if isinstance(widths, int):
         return nn.Linear(k, widths, *choices)
@@ -352,13 +228,8 @@ def _norm_of_width(name: str, given: nn.Module, *widths: int) -> LayerNorm | RMS
     kinds: tuple[type[Any], ...] = RMSNorm, LayerNorm
     norm: LayerNorm | RMSNorm = shared_norm(name, given, *kinds)
     for width in widths:
-        _check_width(name, norm, width)
+        check_width(name, norm, width)
     return norm
-
-
-def _check_width(name: str, norm: LayerNorm | RMSNorm, width: int) -> None:
-    if norm.normalized_shape != (width,):
-        raise ValueError(f"{name} has shape {list(norm.normalized_shape)}; it must be [{width}]")
 
 
 def _checked_activation(

@@ -4,10 +4,14 @@
 
 from typing import Self
 
+import torch
 from torch import Tensor, nn
 
 from normfuse.nn.sharing import shared_norm
 from normfuse.ops.norms import layer_norm, rms_norm
+from normfuse.ops.steps import checks
+
+Device = torch.device | str | int | None
 
 
 class RMSNorm(nn.RMSNorm):
@@ -32,3 +36,18 @@ class LayerNorm(nn.LayerNorm):
 
     def forward(self, input: Tensor) -> Tensor:
         return layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+
+
+def new_norm(
+    kind: str, width: int, eps: float, affine: bool, device: Device, dtype: torch.dtype | None
+) -> LayerNorm | RMSNorm:
+    checks.check_choice("norm", kind, ("rms", "layer"))
+    checks.check_eps(eps)
+    return (LayerNorm if kind == "layer" else RMSNorm)(
+        width, eps, affine, device=device, dtype=dtype
+    )
+
+
+def check_width(name: str, norm: LayerNorm | RMSNorm, width: int) -> None:
+    if norm.normalized_shape != (width,):
+        raise ValueError(f"{name} has shape {list(norm.normalized_shape)}; it must be [{width}]")

@@ -91,3 +91,10 @@ def activate_backward(
     if grad is None:
         return [None, None]
     return [gate.backward(grad * second, first), grad * gate.forward(first)]
+
+
+def as_written(activation: str | Activation, u: Tensor) -> Tensor:
+    """Applies a pointwise one without its key, whose lookup would break a compiled graph."""
+    if isinstance(activation, Activation):
+        return own_pointwise(activation).forward(u)
+    return POINTWISE[activation].forward(u)

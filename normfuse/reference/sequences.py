@@ -3,11 +3,13 @@
 Every size follows from the tensors' shapes, so a CUDA graph can be replayed with other offsets.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from normfuse.reference.masks import Mask
 
 _SCORES_AT_ONCE = 1 << 27
 _TALLEST_TILE = 256
@@ -59,7 +61,6 @@ class DenseTiles(NamedTuple):
 
     batch: slice
     length: int
-    inside: None = None
 
     def read(self, rows: Tensor) -> Tensor:
         return torch.unflatten(rows, 0, (-1, self.length))[self.batch]
@@ -98,33 +99,62 @@ class GatheredTiles(NamedTuple):
 Tiles = DenseTiles | GatheredTiles
 
 
+class TilePair(NamedTuple):
+    """These are tiles of queries, each with all the keys of its sequence."""
+
+    queries: Tiles
+    keys: Tiles
+    visible: Tensor | None
+    """It broadcasts to `[tiles, heads, queries, keys]`. Without it, every pair counts."""
+
+
+def key_owners(key_index: Tensor | None, queries: Sequences, keys: Sequences) -> Tensor:
+    """Returns the key sequence of each query sequence. Like the kernels, it clamps an index."""
+    if key_index is None:
+        return torch.arange(queries.batch, device=queries.bounds.device)
+    return key_index.to(queries.bounds.device, torch.int64).clamp(0, keys.batch - 1)
+
+
 def tile_pairs(
-    queries: Sequences, keys: Sequences, heads: int, head_size: int
-) -> Iterator[tuple[Tiles, Tiles]]:
-    """Yields tiles of queries, each with all the keys of its sequence, in batches of bounded
-    memory.
-    """
-    window = keys.longest()
+    queries: Sequences,
+    keys: Sequences,
+    key_index: Tensor | None,
+    mask: Mask | None,
+    head_shape: Sequence[int],
+) -> Iterator[TilePair]:
+    """Yields them in batches of bounded memory."""
+    window, (heads, head_size), device = keys.longest(), head_shape, queries.bounds.device
     if not (queries.rows and queries.batch and window):
         return
-    height = queries.length or min(max(queries.rows // queries.batch, 1), _TALLEST_TILE)
+    is_whole = queries.length is not None and queries.length * window * heads <= _SCORES_AT_ONCE
+    mean_length = max(queries.rows // queries.batch, 1)
+    height = mean_length if is_whole else min(mean_length, _TALLEST_TILE)
     step = max(_SCORES_AT_ONCE // (max(height, head_size) * window * heads), 1)
-    if queries.length and keys.length:
+    rows, owners = torch.arange(height, device=device), key_owners(key_index, queries, keys)
+    q_lengths, k_lengths = queries.bounds.diff(), keys.bounds.diff()[owners]
+
+    def visible(sequences: Tensor, tops: Tensor | int) -> Tensor | None:
+        first = tops + (k_lengths - q_lengths)[sequences]
+        given = sequences, first[:, None] + rows, k_lengths[sequences], window
+        return mask.visible(*given)[:, None] if mask else None
+
+    if is_whole and keys.length and key_index is None:
         for first in range(0, queries.batch, step):
             batch = slice(first, first + step)
-            yield DenseTiles(batch, queries.length), DenseTiles(batch, keys.length)
+            tiles = DenseTiles(batch, height), DenseTiles(batch, keys.length)
+            yield TilePair(*tiles, visible(owners[batch], 0))
         return
 
-    tile_counts = (queries.bounds.diff() + height - 1) // height
+    tile_counts = (q_lengths + height - 1) // height
     tile_ends = tile_counts.cumsum(0)
-    most_tiles = queries.batch + (0 if queries.length else queries.rows // height)
+    most_tiles = queries.batch + (0 if is_whole else queries.rows // height)
     for first in range(0, most_tiles, step):
-        tile = torch.arange(first, min(first + step, most_tiles), device=tile_ends.device)
-        owner = torch.searchsorted(tile_ends, tile, right=True).clamp(max=queries.batch - 1)
-        start = queries.bounds[owner] + (tile - (tile_ends - tile_counts)[owner]) * height
-        end = queries.bounds[owner + 1]
-        key_end = torch.where(start < end, keys.bounds[owner + 1], 0)
-        yield (
-            GatheredTiles.between(start, end, height, queries.rows),
-            GatheredTiles.between(keys.bounds[owner], key_end, window, keys.rows),
-        )
+        tile = torch.arange(first, min(first + step, most_tiles), device=device)
+        sequence = torch.searchsorted(tile_ends, tile, right=True).clamp(max=queries.batch - 1)
+        top = (tile - (tile_ends - tile_counts)[sequence]) * height
+        start, end = queries.bounds[sequence] + top, queries.bounds[sequence + 1]
+        key_end = torch.where(start < end, keys.bounds[owners[sequence] + 1], 0)
+        key_tiles = GatheredTiles.between(keys.bounds[owners[sequence]], key_end, window, keys.rows)
+        inside, seen = key_tiles.inside[:, None, None], visible(sequence, top)
+        query_tiles = GatheredTiles.between(start, end, height, queries.rows)
+        yield TilePair(query_tiles, key_tiles, inside if seen is None else seen & inside)

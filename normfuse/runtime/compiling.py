@@ -18,7 +18,7 @@ from normfuse.kernels.rowwise.spec import (
     RowwiseSpec,
     UnfoldSpec,
 )
-from normfuse.kernels.sm90.attention.spec import AttentionSpec, BackwardSpec
+from normfuse.kernels.sm90.attention.spec import AttentionSpec, BackwardSpec, SweepSpec
 from normfuse.kernels.sm90.few_rows.spec import FewRowsSpec
 from normfuse.protocol.platform import HOPPER, Platform
 from normfuse.runtime.yields import add_yields
@@ -31,6 +31,7 @@ Spec: TypeAlias = (
     | FewRowsSpec
     | AttentionSpec
     | BackwardSpec
+    | SweepSpec
     | RowwiseSpec
     | UnfoldSpec
     | ActivationBackwardSpec

@@ -18,7 +18,8 @@ from normfuse.kernels.sm80.spec import Sm80GemmSpec
 from normfuse.kernels.sm90.attention import signature as attention_signature
 from normfuse.kernels.sm90.attention.backward.kernel import AttentionBackward
 from normfuse.kernels.sm90.attention.forward.kernel import Attention
-from normfuse.kernels.sm90.attention.spec import AttentionSpec, BackwardSpec
+from normfuse.kernels.sm90.attention.spec import AttentionSpec, BackwardSpec, SweepSpec
+from normfuse.kernels.sm90.attention.sweep.kernel import AttentionSweep
 from normfuse.kernels.sm90.few_rows import kernel as few_rows
 from normfuse.kernels.sm90.few_rows.spec import FewRowsSpec
 from normfuse.kernels.sm90.gemm.kernel import Gemm
@@ -48,6 +49,8 @@ def entry_point(spec: object) -> tuple[object, tuple[object, ...]]:
             return Attention(spec), attention_signature.fake_arguments(spec)
         case BackwardSpec():
             return AttentionBackward(spec), attention_signature.fake_backward_arguments(spec)
+        case SweepSpec():
+            return AttentionSweep(spec), attention_signature.fake_sweep_arguments(spec)
         case RowwiseSpec():
             kernel = _ROWWISE[type(spec.dtypes)](spec)
             return kernel, kernel.fake_arguments()

@@ -1,6 +1,7 @@
 """The backend on small graphs: what it must match, and the near misses that it must not."""
 
 import inspect
+import itertools
 import logging
 import math
 
@@ -347,6 +348,10 @@ def by_sdpa(u, k, v, **options):
     return F.scaled_dot_product_attention(u, k, v, **options).permute(0, 2, 1, 3)
 
 
+def above(scores):
+    return torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1)
+
+
 ATTENTIONS = {
     "gdpa": lambda *t: normfuse.gdpa(*t, activation=("relu", "silu"), scale=0.5),
     "matmul": lambda *t: by_matmul(*t, tanh_gelu),
@@ -354,11 +359,17 @@ ATTENTIONS = {
     "softmax": lambda *t: by_matmul(*t, lambda s: (s / 3).softmax(-1)),
     "einsum": by_einsum,
     "sdpa": by_sdpa,
+    "causal sdpa": lambda u, k, v: by_sdpa(u, k, v, is_causal=True),
+    "lower triangle": lambda *t: by_matmul(*t, lambda s: F.silu(s).tril()),
+    "filled": lambda *t: by_matmul(*t, lambda s: s.masked_fill(above(s), -torch.inf).softmax(-1)),
+    "multiplied": lambda *t: by_matmul(*t, lambda s: s.relu() * ~above(s)),
 }
 NOT_ATTENTIONS = {
     "over queries": lambda *t: by_matmul(*t, lambda s: s.softmax(-2)),
-    "masked": lambda *t: by_matmul(*t, lambda s: s.tril().relu()),
-    "causal": lambda *t: by_sdpa(*t, is_causal=True),
+    "masked too early": lambda *t: by_matmul(*t, lambda s: s.tril().softmax(-1)),
+    "another diagonal": lambda *t: by_matmul(*t, lambda s: s.relu().tril(1)),
+    "upper triangle": lambda *t: by_matmul(*t, lambda s: s.relu() * above(s)),
+    "causal with fewer keys": lambda u, k, v: by_sdpa(u, k[:, 1:], v[:, 1:], is_causal=True),
     "weights transposed": lambda *t: by_einsum(*t, "bhkq,bkhd->bqhd"),
     "heads scrambled": lambda *t: by_sdpa(*t).transpose(1, 2).reshape(t[0].shape),
     "queries scrambled": lambda u, k, v: by_sdpa(u.transpose(1, 2).reshape(u.shape), k, v),
@@ -375,7 +386,24 @@ def test_the_attention_block(spelling, dynamic):
         u = F.layer_norm(q, (N,), g1, b, 0.1 if spelling == "two eps" else 1e-5)
         return rms(attention(heads(u), heads(k), heads(v)).flatten(2) + u, g2) + q
 
-    assert ops_of(block, dynamic=dynamic) == ["flash_norm_attention"] * (spelling in ATTENTIONS)
+    assert ops_of(block, dynamic=dynamic) == ["flash_norm_attention"] * (
+        spelling not in NOT_ATTENTIONS
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("switches", list(itertools.product([0, 1], repeat=4))[1:], ids=str)
+def test_the_attention_block_with_any_switches(switches):
+    pre_norm, inner_residual, post_norm, outer_residual = switches
+
+    def block(q, k, v, g1, b, g2):
+        u = F.layer_norm(q, (N,), g1, b) if pre_norm else q
+        z = ATTENTIONS["lower triangle"](heads(u), heads(k), heads(v)).flatten(2)
+        z = z + u if inner_residual else z
+        z = rms(z, g2) if post_norm else z
+        return z + q if outer_residual else z
+
+    assert ops_of(block) == ["flash_norm_attention"]
 
 
 def test_rows_outside_every_sequence_keep_their_values():

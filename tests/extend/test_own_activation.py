@@ -8,9 +8,11 @@ import torch
 
 import normfuse
 from examples.own_activation import QuickGelu
+from normfuse.runtime import compiling
 from tests.support import harness
 from tests.support.fusions import EveryOp
 from tests.support.harness import check
+from tests.support.planning import planned_specs
 
 G, N = normfuse.gdpa, normfuse.flash_norm_attention
 CASES = {
@@ -72,15 +74,18 @@ def test_a_wrong_method_is_named(members, error, words):
         normfuse.norm_linear(torch.ones(2, 4), torch.ones(3, 4), activation=mine)
 
 
-def test_code_that_runs_on_tensors_alone_is_named_when_it_is_compiled():
-    @dataclasses.dataclass(frozen=True)
-    class Mine(QuickGelu):
-        def value(self, x, ops):
-            return x * (x * self.beta).sigmoid()
+@pytest.mark.parametrize(("method", "keys"), [("value", 64), ("slope", 200)])
+def test_code_that_runs_on_tensors_alone_is_named_when_it_is_compiled(method, keys):
+    def on_tensors(self, x, ops):
+        return getattr(QuickGelu, method)(self, x, ops) + 0 * x.sigmoid()
 
-    q = torch.ones(1, 64, 1, 128, dtype=torch.bfloat16)
-    with pytest.raises(RuntimeError, match=r"Mine\.value failed.*sigmoid"):
-        normfuse.precompile(G, q, q, q, activation=Mine())
+    mine = dataclasses.dataclass(frozen=True)(type("Mine", (QuickGelu,), {method: on_tensors}))()
+    q = torch.ones(1, keys, 1, 128, dtype=torch.bfloat16, requires_grad=True)
+    with pytest.raises(RuntimeError, match=rf"Mine\.{method} failed.*sigmoid"):
+        normfuse.precompile(G, q, q, q, activation=mine)
+    assert compiling.compile_object(
+        *planned_specs(normfuse.rms_norm, {"x": q, "normalized_shape": 128})
+    )
 
 
 def test_one_with_a_learnt_parameter_is_refused():

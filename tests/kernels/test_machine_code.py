@@ -37,7 +37,7 @@ def test_no_kernel_spills_or_overwrites_an_operand_in_flight(covered):
     allowed = KNOWN_SPILLS.get((compiling.toolchain().dsl, covered.label), 0)
     code = compiling.compile_object(spec, forbid_spills=not allowed)
     assert cubin.stack_bytes(code) <= allowed
-    if harness.Launch.of(spec).name in ("LazyPreNorm", "attention", "attention_backward"):
+    if harness.Launch.of(spec).name in ("LazyPreNorm", "attention", "attention_backward", "sweep"):
         assert not overwritten_operands(sass_of(code))  # Only these feed WGMMA from registers.
 
 

@@ -63,6 +63,27 @@ def test_so_do_those_for_few_rows(layout, tmp_path, untried_kernels):
         assert launch_on_second_gpu(by_name[name], tmp_path) == (1, 0), name
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("queries", "keys", "head_size", "options"),
+    [
+        ((1, 70), (1, 300), 64, {}),
+        ([9, 70], [300, 5], 48, {"causal": True, "activation": "softmax"}),
+        ((2, 70), [150, 5], 128, {"activation": "softmax"}),
+        ([9, 70], (3, 20), 256, {"key_index": torch.tensor([2, 0]), "deterministic": False}),
+    ],
+    ids=str,
+)
+def test_so_do_those_of_attention(queries, keys, head_size, options, tmp_path):
+    op = normfuse.flash_norm_attention
+    arguments = harness.attention_inputs(op, "cpu", queries, keys, 4, head_size, 2) | options
+    launches = planned_launches(op, arguments, training=True)
+    assert "sweep" in {harness.Launch.of(launch.kernel.spec).name for launch in launches}
+    for launch in launches:
+        assert launch_on_second_gpu(launch, tmp_path) == (1, 0), launch.kernel.spec
+
+
 def odd_sizes_call(device, rows):
     return normfuse.linear_norm_linear, harness.chain_inputs(device, rows, (100, 99, 72))
 

@@ -20,7 +20,7 @@ from normfuse.nn import (
     NormLinear,
     RMSNorm,
 )
-from tests.support import formulas
+from tests.support import formulas, harness
 from tests.support.compiling import assert_same, results
 from tests.support.harness import launched
 
@@ -265,3 +265,17 @@ def test_mistakes(build, error, message):
 
 def test_all_are_exported():
     assert {type(make()).__name__ for make in MODULES.values()} == set(normfuse.nn.__all__)
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+@pytest.mark.parametrize("switches", [(1, 0, 0, 1), (0, 1, 1, 0), (1, 0, 1, 1)], ids=str)
+def test_attention_s_options_reach_the_op_or_the_children(switches, hooked):
+    options = harness.switched({"causal": True, "window": (3, 0), "out_scale": 0.5}, switches)
+    module = pickle.loads(pickle.dumps(FlashNormAttention(2, 4, **options, dtype=torch.float64)))
+    assert len(list(module.children())) == switches[0] + switches[2]
+    if hooked:
+        next(module.children()).register_forward_hook(lambda *_: None)
+    sizes = [5, 0, 7], [9, 6], 2, 4, 1, torch.float64, 1
+    given = harness.attention_inputs(normfuse.gdpa, "cpu", *sizes)
+    given |= {"key_index": torch.tensor([1, 1, 0]), "num_targets": torch.tensor([2, 0, 3])}
+    torch.testing.assert_close(module(**given), formulas.flash_norm_attention(**given, **options))

@@ -141,7 +141,9 @@ def test_no_queries(device, op, queries):
     assert not out.any()
 
 
-@pytest.mark.parametrize(("heads", "head_size", "route"), [(12, 128, "split"), (2, 48, "torch")])
+@pytest.mark.parametrize(
+    ("heads", "head_size", "route"), [(12, 128, "split"), (6, 256, "split"), (2, 44, "torch")]
+)
 @pytest.mark.filterwarnings("ignore:normfuse is running plain PyTorch")
 def test_shapes_that_do_not_fuse(device, heads, head_size, route):
     op = flash_norm_attention
@@ -312,7 +314,7 @@ def test_fp64_gradients_are_exact(op, activation):
 @pytest.mark.parametrize("activation", ["silu", "softmax"])
 @pytest.mark.parametrize("keys", [[5, 0, 60], (3, 20)], ids=["jagged keys", "dense keys"])
 def test_a_graph_replays_the_torch_route_with_other_offsets(op, activation, keys):
-    given = inputs(op, "cuda", [70, 1, 9], keys, 2, 96) | {"activation": activation}
+    given = inputs(op, "cuda", [70, 1, 9], keys, 2, 100) | {"activation": activation}
     leaves = [given[name].requires_grad_() for name in "qkv"]
     assert normfuse.explain(op, **given).route == "torch"
 

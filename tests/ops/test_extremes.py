@@ -76,7 +76,8 @@ def test_softmax_with_huge_scores(device, op, keys, scale):
     # A rounded `u` may pick another key, so the norms' version keeps only each sum over the keys.
     ours, exact = (dv if op is normfuse.gdpa else dv.sum(1) for _, _, dv in found)
     assert (ours - exact).norm() < (0.02 if op is normfuse.gdpa else 0.1) * exact.norm()
-    assert ("attention_backward" in harness.launched()) == (device == "cuda")
+    backward = "sweep" if keys > 128 else "attention_backward"
+    assert (backward in harness.launched()) == (device == "cuda")
 
 
 @pytest.mark.parametrize("norm", ["rms", "layer"])

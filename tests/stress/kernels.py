@@ -73,6 +73,13 @@ def _norm(width, rows):
     return {"x": x, "normalized_shape": width, "weight": harness.randn(width, device="cuda")}
 
 
+def _candidates(rows):
+    lengths = [(337 * index) % 1009 + 1 for index in range(max(rows // 512, 2))]
+    given = harness.attention_inputs(normfuse.gdpa, "cuda", lengths, lengths, 4, 64, 2)
+    counts = torch.tensor([length // 5 for length in lengths], device="cuda")
+    return given | {"activation": "silu", "causal": True, "num_targets": counts}
+
+
 def _attention(keys, activation, rows):
     lengths = [(37 * index) % 509 + 1 for index in range(max(rows // 256, 2))]
     op = normfuse.flash_norm_attention
@@ -127,7 +134,13 @@ CALLS = {
     "standalone norm in clusters": Call(normfuse.rms_norm, partial(_norm, 65536), *_ROWWISE),
     "attention": Call(normfuse.flash_norm_attention, partial(_attention, 128, "silu"), *_ATTENTION),
     "attention over long keys": Call(
-        normfuse.flash_norm_attention, partial(_attention, 200, "softmax"), *_ATTENTION
+        normfuse.flash_norm_attention,
+        partial(_attention, 200, "softmax"),
+        _ATTENTION[0],
+        {"attention", "sweep", "norm_forward", "norm_backward"},
+    ),
+    "attention with candidates": Call(
+        normfuse.gdpa, _candidates, ("q", "k", "v"), {"attention", "sweep"}
     ),
     "own fusion": Call(
         normfuse.gemm,

@@ -189,40 +189,65 @@ def unfold():
     return Covered("unfold", "unfold", normfuse.linear_norm_linear, arguments, True)
 
 
-def attention(sweep, heads, head_size, activations, has_norms):
-    """Without a `sweep` it is the forward kernel."""
-    op = normfuse.flash_norm_attention if has_norms else normfuse.gdpa
+_ATTENTION_WORDS = {
+    "forward": "heads of",
+    "short": "for short keys",
+    "mostly short": "mostly short keys",
+    "stragglers": "over stragglers",
+    "sweep": "backward sweep",
+}
+
+
+def attention(kernel, heads, head_size, activations, switches=None, keys=None, **options):
+    op = normfuse.flash_norm_attention if switches else normfuse.gdpa
+    usual = {"short": (2, 100), "sweep": (2, 200), "forward": [200, 50]}.get(kernel, [150, 50])
 
     def arguments():
-        has_jagged_keys = sweep is None or (sweep, head_size) == ("queries", 128)
-        keys = [200, 100] if has_jagged_keys else (2, 100 if sweep == "short" else 200)
-        kv_heads = heads if sweep else 1
-        given = harness.attention_inputs(op, "meta", [9, 9], keys, heads, head_size, kv_heads)
-        if sweep is None:
-            given["cu_seqlens_k"] = given["cu_seqlens_k"].long()
+        kv_heads = 1 if kernel == "forward" else heads
+        sizes = [9, 9], keys or usual, heads, head_size, kv_heads
+        given = harness.attention_inputs(op, "meta", *sizes)
         per_head = tuple(itertools.islice(itertools.cycle(activations), heads))
         given |= {"activation": per_head if activations[1:] else activations[0], "scale": 0.5}
-        return in_fp32(given, "ln_weight", "ln_bias", "rms_weight")
+        for name in options.keys() & {"num_targets", "key_index"}:
+            options[name] = torch.empty(2, dtype=torch.int64, device="meta")
+        given = in_fp32(given, "ln_weight", "ln_bias", "rms_weight") | options
+        return harness.switched(given, switches) if switches else given
 
-    label = f"{op.__name__} {sweep or 'forward'} {heads}x{head_size} {'/'.join(activations)}"
-    words = f"{sweep} sweep" if sweep else "heads of"
-    return Covered(label, words, op, arguments, training=sweep is not None)
+    words = [op.__name__, kernel, f"{heads}x{head_size}", "/".join(activations), *options]
+    words += ["long"] * bool(keys) + [str(switches)] * (switches not in (None, _WHOLE))
+    return Covered(" ".join(words), _ATTENTION_WORDS[kernel], op, arguments, kernel != "forward")
+
+
+_WHOLE = 1, 1, 1, 1
 
 
 def attention_kernels():
+    hstu = {"causal": True, "num_targets": ..., "key_index": ..., "out_scale": 0.5}
     for activations in (["gelu"], ["softmax"], ["silu", "relu2"]):
         for heads, head_size in ((8, 128), (7, 64), (6, 32)):
-            yield attention(None, heads, head_size, activations, False)
-            yield attention(None, heads, head_size, activations, True)
-    yield attention("short", 4, 128, ["gelu_tanh"], False)
-    yield attention("short", 4, 128, ["gelu_tanh"], True)
-    yield attention("short", 8, 128, ["gelu"], True)
-    yield attention("short", 4, 128, ["softmax"], False)
-    yield attention("queries", 4, 128, ["gelu_tanh"], True)
-    yield attention("queries", 7, 64, ["silu", "relu2"], True)
-    yield attention("queries", 6, 32, ["gelu"], True)
-    yield attention("keys", 4, 128, ["gelu"], False)
-    yield attention("keys", 6, 32, ["softmax"], True)
+            yield attention("forward", heads, head_size, activations)
+            yield attention("forward", heads, head_size, activations, _WHOLE)
+    for activations, head_size in itertools.product((["silu"], ["softmax"]), (32, 64, 128, 256)):
+        yield attention("forward", 4, head_size, activations, keys=(2, 300), **hstu)
+        yield attention("sweep", 4, head_size, activations, **hstu)
+    yield attention("forward", 4, 96, ["silu"], _WHOLE, window=(9, 9))
+    yield attention("forward", 4, 128, ["softmax"], _WHOLE, causal=True)
+    yield attention("forward", 3, 8, ["silu"], _WHOLE)
+    for switches in ((1, 0, 0, 1), (0, 1, 1, 0), (1, 0, 1, 1)):
+        yield attention("forward", 4, 128, ["gelu_tanh"], switches)
+        yield attention("short", 4, 128, ["gelu_tanh"], switches)
+    yield attention("short", 4, 128, ["gelu_tanh"])
+    yield attention("short", 4, 128, ["gelu_tanh"], _WHOLE)
+    yield attention("short", 8, 128, ["gelu"], _WHOLE)
+    yield attention("short", 4, 128, ["softmax"])
+    yield attention("mostly short", 4, 128, ["gelu_tanh"], _WHOLE)
+    yield attention("mostly short", 7, 64, ["silu", "relu2"], _WHOLE)
+    yield attention("mostly short", 6, 32, ["gelu"], _WHOLE)
+    yield attention("stragglers", 4, 128, ["gelu"])
+    yield attention("stragglers", 6, 32, ["softmax"], _WHOLE)
+    yield attention("sweep", 4, 128, ["silu"], deterministic=False)
+    yield attention("sweep", 4, 64, ["silu"], deterministic=False)
+    yield attention("sweep", 4, 128, ["gelu", "relu2"])
 
 
 def function(label, make_arguments, words="function", training=False):

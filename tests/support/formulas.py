@@ -140,25 +140,62 @@ def _sequences(tensor, offsets):
     return [tensor[start:end] for start, end in itertools.pairwise(offsets.tolist())]
 
 
-def _attend(q, k, v, activation, scale):
+def dense_mask(queries, keys, causal=False, window=None, targets=0):
+    """Says for each pair whether the query sees the key, a row at a time."""
+    left, right = window or (None, None)
+    mask, history = torch.zeros(queries, keys, dtype=torch.bool), keys - targets
+    for row, position in zip(mask, range(keys - queries, keys), strict=True):
+        standing = min(position, history)
+        first = 0 if left is None else standing - left
+        last = standing if causal else keys if right is None else standing + right
+        row[max(first, 0) : max(min(last + 1, history), 0)] = True
+        if position >= history and position >= 0:
+            row[position] = True
+    return mask
+
+
+def _attend(q, k, v, activation, scale, out_scale, **masking):
     k, v = (t.repeat_interleave(q.shape[-2] // t.shape[-2], -2) for t in (k, v))
     default = q.shape[-1] ** -0.5 if activation == "softmax" else 1
     scores = torch.einsum("...qhd,...khd->...hqk", q, k) * (default if scale is None else scale)
+    hidden = ~dense_mask(*scores.shape[-2:], **masking).to(q.device)
     if activation == "softmax":
-        weights = scores.softmax(-1)
+        weights = scores.masked_fill(hidden, torch.finfo(scores.dtype).min).softmax(-1)
     elif not isinstance(activation, tuple):
         weights = pointwise(activation)(scores)
     else:
         heads = zip(activation, scores.unbind(-3), strict=True)
         weights = torch.stack([pointwise(name)(head) for name, head in heads], -3)
-    return torch.einsum("...hqk,...khd->...qhd", weights, v)
+    return torch.einsum("...hqk,...khd->...qhd", weights.masked_fill(hidden, 0), v) * out_scale
 
 
-def gdpa(q, k, v, *, cu_seqlens_q=None, cu_seqlens_k=None, activation="gelu_tanh", scale=None):
-    if cu_seqlens_q is None and cu_seqlens_k is None:
-        return _attend(q, k, v, activation, scale)
-    sides = _sequences(q, cu_seqlens_q), _sequences(k, cu_seqlens_k), _sequences(v, cu_seqlens_k)
-    outs = [_attend(*tensors, activation, scale) for tensors in zip(*sides, strict=True)]
+def gdpa(
+    q,
+    k,
+    v,
+    *,
+    cu_seqlens_q=None,
+    cu_seqlens_k=None,
+    activation="gelu_tanh",
+    scale=None,
+    causal=False,
+    window=None,
+    num_targets=None,
+    key_index=None,
+    out_scale=1.0,
+    deterministic=True,
+):
+    options = {"activation": activation, "scale": scale, "out_scale": out_scale}
+    options |= {"causal": causal, "window": window}
+    if all(each is None for each in (cu_seqlens_q, cu_seqlens_k, num_targets, key_index)):
+        return _attend(q, k, v, **options)
+    queries, keys, values = map(_sequences, (q, k, v), (cu_seqlens_q, cu_seqlens_k, cu_seqlens_k))
+    owners = range(len(queries)) if key_index is None else key_index.tolist()
+    counts = [0] * len(queries) if num_targets is None else num_targets.tolist()
+    outs = [
+        _attend(rows, keys[owner], values[owner], **options, targets=count)
+        for rows, owner, count in zip(queries, owners, counts, strict=True)
+    ]
     if cu_seqlens_q is None:
         return torch.stack(outs)
     first, last = cu_seqlens_q[0], cu_seqlens_q[-1]
@@ -168,16 +205,28 @@ def gdpa(q, k, v, *, cu_seqlens_q=None, cu_seqlens_k=None, activation="gelu_tanh
 
 
 def flash_norm_attention(
-    q, k, v, *, ln_weight=None, ln_bias=None, rms_weight=None, eps=1e-5, **options
+    q,
+    k,
+    v,
+    *,
+    ln_weight=None,
+    ln_bias=None,
+    rms_weight=None,
+    eps=1e-5,
+    pre_norm=True,
+    inner_residual=True,
+    post_norm=True,
+    outer_residual=True,
+    **options,
 ):
-    u = normalized(q.flatten(-2), "layer", ln_weight, ln_bias, eps).to(q.dtype).view(q.shape)
+    def over_heads(x, *norm):
+        return normalized(x.flatten(-2), *norm, eps).to(q.dtype).view(q.shape)
+
+    u = over_heads(q, "layer", ln_weight, ln_bias) if pre_norm else q
     attended = gdpa(u, k, v, **options)
-    out = (
-        normalized((attended + u).flatten(-2), "rms", rms_weight, None, eps)
-        .to(q.dtype)
-        .view(q.shape)
-        + q
-    )
+    z = attended + u if inner_residual else attended
+    out = over_heads(z, "rms", rms_weight, None) if post_norm else z
+    out = out + q if outer_residual else out
     if (offsets := options.get("cu_seqlens_q")) is not None:
         out = F.pad(out[offsets[0] : offsets[-1]], (0, 0, 0, 0, offsets[0], len(q) - offsets[-1]))
     return out.to(attended.dtype)

@@ -9,13 +9,14 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import normfuse
 from normfuse.kernels.gemm.spec import GemmSpec
-from normfuse.kernels.sm90.attention.spec import AttentionSpec, BackwardSpec
+from normfuse.kernels.sm90.attention.spec import AttentionSpec, BackwardSpec, Block, SweepSpec
 from normfuse.kernels.sm90.few_rows.spec import FewRowsSpec
 from normfuse.launch.devices import IMAGINED
 from tests.support import formulas
 
 _KINKS = {"relu": [0], "leaky_relu": [0], "hardswish": [-3, 3]}
 _NORMS = "NormForward", "LazyPreNorm", "few_rows_norm", "norm_forward", "attention"
+_NORM_BACKWARDS = "NormBackward", "norm_backward"
 launches = []
 ROOT = Path(__file__).parents[2]
 AS_PLANNED = "fused or split, whichever `explain` says"
@@ -38,6 +39,8 @@ class Launch(NamedTuple):
             return Launch("attention", normfuse.AttentionConfig(spec.cta_heads), spec)
         if isinstance(spec, BackwardSpec):
             return Launch.of(spec.attention)._replace(name="attention_backward", spec=spec)
+        if isinstance(spec, SweepSpec):
+            return Launch("sweep", None, spec)
         return Launch(str(spec).partition(" ")[0], None, spec)
 
 
@@ -103,7 +106,7 @@ def check(
 
     `losses` picks the outputs that get a gradient, `frozen` the arguments that need none, and
     `call` stands in for the op, as its compiled form does. `backward` names the kernel that
-    must take the norm's gradient.
+    must take the norm's gradient, or attention's.
     """
     route = route if route and has_kernels(first_input(arguments)) else route_of(op, arguments)
     pinned = {"config": config} if config and route in ("fused", AS_PLANNED) else {}
@@ -137,6 +140,10 @@ def check(
             assert route != "torch" or not norms
         elif plan.route == "fused":
             assert norms[0][1] == plan.config is not None
+        elif "q" in arguments:
+            before, after = (arguments.get(switch, True) for switch in ("pre_norm", "post_norm"))
+            expected = ["norm_forward"] * before + ["attention"] + ["norm_forward"] * after
+            assert [name for name, _ in norms] == expected
         else:
             assert norms[0] == norms[-1] == ("norm_forward", None)
         return tree_leaves(outputs)
@@ -153,10 +160,11 @@ def check(
     smooth = _away_from_kinks(formula, inputs[2])
     with torch.autocast(first_input(arguments).device.type, enabled=False):
         _check_gradients(inputs, (trained, eager, exact), losses or range(len(eager)), smooth)
-    if "q" in arguments and route != "torch" and arguments["q"].numel():
-        assert "attention_backward" in launched()
+    if "q" in arguments and route != "torch" and arguments["q"].numel() * arguments["k"].numel():
+        assert launched() & {"attention_backward", "sweep"}
     if backward and route != "torch":
-        assert launched() & {"NormBackward", "norm_backward"} == {backward}
+        rivals = ("attention_backward", "sweep") if "q" in arguments else _NORM_BACKWARDS
+        assert launched() & set(rivals) == {backward}
 
     for tensor, original in zip(tensors_in(arguments), originals, strict=True):
         assert torch.equal(tensor, original), "an input was modified"
@@ -285,6 +293,13 @@ def attention_inputs(
         for name, mean in (("ln_weight", 1), ("ln_bias", 0), ("rms_weight", 1)):
             arguments[name] = randn(heads * head_size, **kind, mean=mean, scale=0.3)
     return arguments
+
+
+def switched(arguments, switches):
+    """Sets the block's four switches, and drops the parameters of the norms that are off."""
+    settings = dict(zip(Block._fields, map(bool, switches), strict=True))
+    owners = {"ln_weight": "pre_norm", "ln_bias": "pre_norm", "rms_weight": "post_norm"}
+    return {n: v for n, v in arguments.items() if settings.get(owners.get(n), True)} | settings
 
 
 LAYOUTS = {

@@ -126,9 +126,28 @@ def _standalone(*parameters):
     return make
 
 
+def _attention_options(fixed, varied, given, keys):
+    lengths, options = keys if isinstance(keys, list) else [keys[1]] * keys[0], {}
+    if fixed.random() < 0.3:
+        owners = varied.choices(range(len(lengths)), k=len(lengths) - 1)
+        options["key_index"] = torch.tensor([0, *owners], device=given["q"].device)
+        lengths = [lengths[owner] for owner in (0, *owners)]
+    mask = fixed.choice([None, None, "causal", "window", "candidates"])
+    if mask == "window" or (mask and varied.random() < 0.5):
+        options["window"] = varied.randint(3, 200), varied.choice([None, 0, 70])
+    if mask == "candidates":
+        counts = [varied.randint(0, length // 2) for length in lengths]
+        options["num_targets"] = torch.tensor(counts, device=given["q"].device)
+    options["causal"] = mask in ("causal", "candidates")
+    return options | {"out_scale": fixed.choice([1.0, 1.0, 1.0, 0.3])}
+
+
 def _attention(op):
     def make(fixed, varied, device, most):
-        head_size, heads = fixed.choice([32, 64, 128, 128]), fixed.choice([1, 2, 3, 4, 6, 8])
+        head_size, heads = (
+            fixed.choice([32, 64, 128, 128, 24, 80]),
+            fixed.choice([1, 2, 3, 4, 6, 8]),
+        )
         kv_heads = fixed.choice([heads, heads, *(n for n in (1, 2) if heads % n == 0)])
         mixed = tuple(fixed.choices(["silu", "gelu", "relu2"], k=heads))
         activation = fixed.choice(["softmax"] * 3 + [mixed, QuickGelu(), *formulas.POINTWISE])
@@ -146,7 +165,10 @@ def _attention(op):
         for name in _some(fixed, ("ln_weight", "ln_bias", "rms_weight")):
             given.pop(name, None)
         scale = fixed.choice([None, varied.uniform(0.1, 0.9)])
-        return given | {"activation": activation, "scale": scale}
+        given |= {"activation": activation, "scale": scale}
+        if op is normfuse.flash_norm_attention and fixed.random() < 0.5:
+            given = harness.switched(given, fixed.choices([False, True], k=4))
+        return given | _attention_options(fixed, varied, given, sides[1])
 
     return make
 

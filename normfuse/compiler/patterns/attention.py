@@ -1,11 +1,12 @@
-"""Recognises the FlashNormAttention block: `rms_norm(attention(u, k, v) + u) + q`, `u = LN(q)`.
+"""Recognises an attention: `gdpa`, SDPA, or two products with an activation between them.
 
-The walk goes backwards from the sum, and carries a letter for each axis of the value at hand:
+The walk goes backwards from the result, and carries a letter for each axis of the value at hand:
 `b`atch, `q`uery, `k`ey, `h`ead and `d`epth.
 """
 
+import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import torch
 from torch.fx import Node
@@ -15,8 +16,9 @@ from normfuse.compiler.graph import nodes
 from normfuse.compiler.graph.nodes import arguments, either_way, example, name, number, operands
 from normfuse.compiler.patterns.activations import activation_after
 from normfuse.compiler.patterns.linears import has_shape_of
-from normfuse.compiler.patterns.norms import FoundNorm, norm_at
 from normfuse.compiler.patterns.operands import permuted
+from normfuse.compiler.patterns.triangles import before_triangle
+from normfuse.kernels.sm90.attention.spec import OPEN
 from normfuse.ops import attention as attention_op
 from normfuse.ops.dispatch.records import RecordLayout
 
@@ -31,14 +33,6 @@ class FoundAttention(NamedTuple):
     options: Mapping[str, object]
 
 
-class FoundBlock(NamedTuple):
-    attention: FoundAttention
-    rms_norm: FoundNorm
-    out: Node
-    rounded: tuple[Node, ...]
-    """These are the products, and the sum of the attention and `u`."""
-
-
 class _Products(NamedTuple):
     """These are the operands of a spelled-out attention, each with the letters of its axes."""
 
@@ -47,59 +41,12 @@ class _Products(NamedTuple):
     values: tuple[Node, str]
     activation: str
     scale: float | None
+    causal: bool
 
 
-def block_from(layer_norm: FoundNorm) -> FoundBlock | None:
-    if layer_norm.kind != "layer":
-        return None
-    u, width = _source(layer_norm.out), example(layer_norm.x).shape[-1:]
-    for total in nodes.readers(u, nodes.passes_on):
-        for attended in _added_to(total, u):
-            attention = _gdpa(_source(attended)) or _spelled_out(attended)
-            if not attention or _source(attention.u) is not u:
-                continue
-            if not nodes.same_sizes([attention.shape[-2] * attention.shape[-1]], width):
-                continue
-            if (rms_norm := _rms_norm_of(total, width)) and rms_norm.eps == layer_norm.eps:
-                out = nodes.sole_reader(rms_norm.out, nodes.passes_on)
-                others = _added_to(out, _source(layer_norm.x))
-                if out and any(_source(other) is _source(rms_norm.out) for other in others):
-                    return FoundBlock(attention, rms_norm, out, (*_products(attended, u), total))
-    return None
-
-
-def _products(node: Node, u: Node) -> list[Node]:
-    """Returns the matrix products on the way from `u` to the node."""
-    found, seen, pending = [], set(), [node]
-    while pending:
-        if (node := pending.pop()) > u and node not in seen:
-            seen.add(node)
-            pending += node.all_input_nodes
-            if name(node) in ("matmul", "einsum", "scaled_dot_product_attention"):
-                found.append(node)
-    return found
-
-
-def _source(node: Any) -> Any:
-    return nodes.origin(node, nodes.passes_on)
-
-
-def _added_to(total: Any, term: Node) -> list[Node]:
-    pairs = either_way(total, "add")
-    return [
-        b
-        for a, b in pairs
-        if _source(a) is term and has_shape_of(total, a) and has_shape_of(total, b)
-    ]
-
-
-def _rms_norm_of(total: Node, width: torch.Size) -> FoundNorm | None:
-    for norm in map(norm_at, nodes.readers(total, nodes.passes_on)):
-        if not norm or norm.kind != "rms" or norm.bias or norm.dimensions != 1:
-            continue
-        if _source(norm.x) is total and nodes.same_sizes(example(norm.x).shape[-1:], width):
-            return norm
-    return None
+def attention_at(node: Node) -> FoundAttention | None:
+    """Returns the attention whose `[B, L, H, D]` result the node is."""
+    return _gdpa(node) or _spelled_out(node)
 
 
 def _gdpa(node: Node) -> FoundAttention | None:
@@ -108,7 +55,7 @@ def _gdpa(node: Node) -> FoundAttention | None:
     if name(call) != "normfuse.attention.default" or index != 0:
         return None
     given = _ATTENTION_LAYOUT.unpack(call.args)
-    inputs = given.inputs
+    inputs, chosen = given.inputs, given.options
     # The fused op zeroes rows outside every sequence, which the norms around `gdpa` do not.
     if inputs.eps is not None or given.cta_heads is not None or inputs.q_offsets is not None:
         return None
@@ -119,12 +66,17 @@ def _gdpa(node: Node) -> FoundAttention | None:
         "cu_seqlens_k": inputs.k_offsets,
         "activation": (first, *others) if others else first,
         "scale": number(inputs.scale),
+        "causal": chosen.right == 0,
+        "window": tuple(None if side == OPEN else side for side in (chosen.left, chosen.right)),
+        "num_targets": chosen.num_targets,
+        "key_index": chosen.key_index,
+        "out_scale": number(chosen.out_scale),
+        "deterministic": chosen.deterministic,
     }
     return FoundAttention(cast(Node, inputs.q), example(inputs.q).shape, options)
 
 
-def _spelled_out(attended: Node) -> FoundAttention | None:
-    node = _source(attended)
+def _spelled_out(node: Node) -> FoundAttention | None:
     if not nodes.is_tensor(node) or example(node).dim() != 4:
         return None
     shape, (node, axes) = example(node).shape, _before_permutes(node, "bqhd")
@@ -138,8 +90,12 @@ def _spelled_out(attended: Node) -> FoundAttention | None:
         permuted(tensor, [axes.index(a) for a in "bkhd"])
         for tensor, axes in (found.keys, found.values)
     )
-    options = {"k": k, "v": v, "activation": found.activation, "scale": found.scale}
-    return FoundAttention(u, shape, options)
+    keys, axes = found.keys
+    # PyTorch puts the first query at the first key, and the ops the last at the last.
+    if found.causal and not nodes.same_sizes([example(keys).shape[axes.index("k")]], shape[1:2]):
+        return None
+    options = {"activation": found.activation, "scale": found.scale, "causal": found.causal}
+    return FoundAttention(u, shape, {"k": k, "v": v} | options)
 
 
 def _scaled_dot_product(node: Node, axes: str) -> _Products | None:
@@ -151,27 +107,31 @@ def _scaled_dot_product(node: Node, axes: str) -> _Products | None:
         return None
     if any(example(tensor).dim() != 4 for tensor in (given.query, given.key, given.value)):
         return None
-    if given.attn_mask or given.is_causal is not False or number(given.dropout_p) != 0:
+    if given.attn_mask or not isinstance(given.is_causal, bool) or number(given.dropout_p) != 0:
         return None
     keys, values = (given.key, "bhkd"), (given.value, "bhkd")
-    return _Products(
-        (given.query, axes), keys, values, "softmax", given.scale and number(given.scale)
-    )
+    scale = given.scale and number(given.scale)
+    return _Products((given.query, axes), keys, values, "softmax", scale, given.is_causal)
 
 
 def _two_products(node: Node, axes: str) -> _Products | None:
     if not (second := _factors(node, axes, "k", ("bhqk", "bkhd"))):
         return None
     (weights, axes), v = second
-    if not (activated := _activation_ending_at(_same_shape_source(weights), axes)):
+    weights, causal = _before_masking(weights, axes, 0)
+    if not (activated := _activation_ending_at(weights, axes)):
         return None
     activation, scaled_scores = activated
+    if activation == "softmax":
+        if causal:  # The weights would not sum to one.
+            return None
+        scaled_scores, causal = _before_masking(scaled_scores, axes, -math.inf)
     scores, scale = _before_scaling(scaled_scores)
     if not (first := _factors(scores, axes, "d", ("bqhd", "bkhd"))):
         return None
     (u, u_axes), k = first
     u, u_scale = _before_scaling(u)
-    return _Products((u, u_axes), k, v, activation, scale * u_scale)
+    return _Products((u, u_axes), k, v, activation, scale * u_scale, causal)
 
 
 def _factors(
@@ -214,6 +174,12 @@ def _activation_ending_at(end: Node, axes: str) -> tuple[str, Node] | None:
         if last is end:
             return activation, start
     return None
+
+
+def _before_masking(node: Node, axes: str, fill: float) -> tuple[Node, bool]:
+    node = _same_shape_source(node)
+    source = before_triangle(node, fill) if axes.endswith("qk") else None
+    return (_same_shape_source(source), True) if source else (node, False)
 
 
 def _same_shape_source(node: Node) -> Node:

@@ -8,7 +8,7 @@ from torch.fx import Node
 from normfuse.compiler.graph import nodes
 from normfuse.compiler.graph.nodes import example
 from normfuse.compiler.patterns import linears
-from normfuse.compiler.patterns.attention import FoundBlock, block_from
+from normfuse.compiler.patterns.attention_block import FoundBlock, block_from
 from normfuse.compiler.patterns.linears import After, Before, FoundLinear, NoMatch
 from normfuse.compiler.patterns.norms import FoundNorm
 from normfuse.compiler.patterns.operands import Viewed, reshaped
@@ -46,7 +46,7 @@ def candidates_for(norm: FoundNorm) -> tuple[list[Candidate], list[str]]:
     except NoMatch as reason:
         reasons.append(str(reason))
 
-    found = [_attention(norm, block)] if (block := block_from(norm)) else []
+    found = [block_candidate(block)] if (block := block_from(norm)) else []
     found += (_chain(before, norm, after) for after in afters if before)
     found += (_norm_linear(norm, after) for after in afters)
     if before and (post := linears.residual_after(norm)):
@@ -96,14 +96,21 @@ def _linear_norm(before: Before, norm: FoundNorm, addend: Node | None, y: Node) 
     return Candidate(linear_norm, arguments, [y], {"return_prenorm": before.z}, [norm], y)
 
 
-def _attention(norm: FoundNorm, block: FoundBlock) -> Candidate:
+def block_candidate(block: FoundBlock) -> Candidate:
+    first, second = block.layer_norm, block.rms_norm
     arguments: dict[str, object] = {
-        "q": reshaped(norm.x, block.attention.shape),
+        "q": reshaped(block.q, block.attention.shape),
         **block.attention.options,
+        "pre_norm": bool(first),
+        "inner_residual": block.inner_residual,
+        "post_norm": bool(second),
+        "outer_residual": block.outer_residual,
     }
-    arguments |= {"ln_weight": norm.weight, "ln_bias": norm.bias, "eps": norm.eps}
-    arguments["rms_weight"] = block.rms_norm.weight
-    norms = [norm, block.rms_norm]
+    if first:
+        arguments |= {"ln_weight": first.weight, "ln_bias": first.bias, "eps": first.eps}
+    if second:
+        arguments |= {"rms_weight": second.weight, "eps": second.eps}
+    norms = [norm for norm in (first, second) if norm]
     return Candidate(
         flash_norm_attention, arguments, [block.out], {}, norms, block.out, block.rounded
     )

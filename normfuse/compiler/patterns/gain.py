@@ -10,6 +10,7 @@ from normfuse.compiler.patterns.rewrite import Rewrite
 from normfuse.compiler.patterns.rivals import rival_region
 from normfuse.compiler.patterns.stand_ins import StandInCall, call_on_stand_ins
 from normfuse.compiler.policy import FEWEST_ROWS, Policy
+from normfuse.kernels.sm90.attention.spec import KEY_TILE
 from normfuse.launch.devices import hardware_of
 from normfuse.ops.norm_linear import norm_linear
 from normfuse.ops.steps.input_linear import InputLinear
@@ -31,6 +32,14 @@ class Verdict(NamedTuple):
     objection: str | None
 
 
+def _judge_attention(call: StandInCall) -> Verdict:
+    given = call.arguments
+    is_short = given["k"].shape[-3] <= KEY_TILE or given.get("cu_seqlens_k") is not None
+    if given["activation"] == "softmax" and (given["causal"] or not is_short):
+        return Verdict("fused", 0, "SDPA is as fast for a softmax with a mask or over long keys")
+    return Verdict("fused", math.inf, None)
+
+
 def judge(rewrite: Rewrite, policy: Policy) -> Verdict:
     if not (call := call_on_stand_ins(rewrite, imagine_h100=policy.only_report)):
         return Verdict(None, 0, "its sizes depend on data")
@@ -42,7 +51,7 @@ def judge(rewrite: Rewrite, policy: Policy) -> Verdict:
     if rows < FEWEST_ROWS and not is_decoding:
         return Verdict(route, 0, f"{rows} rows are too few")
     if is_attention:
-        return Verdict(route, math.inf, None)
+        return _judge_attention(call)
 
     gpu, arrangements = hardware_of(call.device.index), _arrangements(call, rows)
     if not is_decoding and (objection := rival_region(rewrite.candidate, rows, call.training, gpu)):

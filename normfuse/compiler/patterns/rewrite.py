@@ -195,7 +195,7 @@ class Rewrite:
 
     def _check_precision(self, output_dtype: torch.dtype) -> None:
         """The op must not round what the model holds in a wider type."""
-        operand = example(self.arguments.get("x") or self.candidate.norms[0].x)
+        operand = resolve(self.arguments.get("x") or self.arguments["q"], example)
         widest = statistics_dtype(operand.dtype)
         for node in sorted(filter(nodes.is_tensor, self._members)):
             held = output_dtype if node in self.candidate.rounded else widest

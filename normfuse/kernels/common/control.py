@@ -3,6 +3,9 @@
 Python's own `if` and `for` run while tracing, so they choose and unroll code. These emit branches
 and loops. Unlike the DSL's source rewriting, they work with ordinary objects and need no source
 file. A value made inside a block must not leave it: state that outlives one is a `Variable`.
+
+A generator that emits a loop around users' code must have no name. A traceback would keep it
+open, and with it the DSL's place in the failed kernel.
 """
 
 from collections.abc import Callable, Iterator
@@ -34,10 +37,18 @@ def runtime_range(start: Int32 | int, stop: Int32 | int, step: Int32 | int = 1) 
         cutlass.yield_out()
 
 
+@contextmanager
+def runtime_while(condition: Callable[[], Boolean]) -> Iterator[None]:
+    """Repeat the block while `condition` returns true."""
+    with cutlass.while_generate([Int32(0)], lambda _: Boolean(condition())) as carried:
+        yield
+        cutlass.yield_out(carried)
+
+
 def repeat_until(attempt: Callable[[], Boolean]) -> None:
     """Run `attempt` until it returns true."""
-    with cutlass.while_generate([Int32(0)], lambda _: ~Boolean(attempt())) as carried:
-        cutlass.yield_out(carried)
+    with runtime_while(lambda: ~Boolean(attempt())):
+        pass
 
 
 def end_basic_block() -> None:

@@ -1,15 +1,15 @@
 """This is softmax over a stream of score tiles."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import cutlass.cute as cute
-from cutlass import Float32, Int32
+from cutlass import Float32
 
-from normfuse.kernels.common.control import Variable, only_if
+from normfuse.kernels.common.control import Variable
 from normfuse.kernels.common.fragment import (
     Fragment,
-    columns_below,
     pinned,
     rounded_product,
     row_constant,
@@ -41,12 +41,14 @@ class OnlineSoftmax:
     def __init__(self) -> None:
         self._peak, self._total = Variable(row_constant(_LOWEST)), Variable(row_constant(0))
 
-    def p(self, scores: Fragment, scale: Float32, keys: Int32) -> tuple[Fragment, Fragment]:
-        """Returns the tile's P, not yet normalised, and the factor that corrects earlier ones."""
-        width, scaled = 8 * scores.shape[2], Variable(_exponents(scores, scale))
-        with only_if(keys < width):
-            scaled.value = cute.where(columns_below(keys, width), scaled.value, Float32(-math.inf))
-        scores = scaled.value
+    def p(
+        self, scores: Fragment, scale: Float32, hidden: Callable[[Fragment, float], Fragment]
+    ) -> tuple[Fragment, Fragment]:
+        """Returns the tile's P, not yet normalised, and the factor that corrects earlier ones.
+
+        `hidden` puts a number in the places of the keys that a row does not see.
+        """
+        scores = hidden(_exponents(scores, scale), -math.inf)
         earlier = self._peak.value
         peaks = [earlier[0], earlier[1]]
         for index in range(cute.size(scores.shape)):
@@ -69,10 +71,6 @@ class OnlineSoftmax:
         return Lse(pinned(self._peak.value), pinned(excess))
 
 
-def final_p(scores: Fragment, scale: Float32, lse: Lse, keys: Int32) -> Fragment:
-    """Returns a tile's normalised P again. Those past the first `keys` columns are zero."""
-    width, below_peak = 8 * scores.shape[2], _exponents(scores, scale) - lse.peak
-    p = Variable(cute.math.exp2(below_peak - lse.excess, fastmath=True))
-    with only_if(keys < width):
-        p.value = cute.where(columns_below(keys, width), p.value, Float32(0))
-    return p.value
+def final_p(scores: Fragment, scale: Float32, lse: Lse) -> Fragment:
+    """Returns a tile's normalised P again."""
+    return cute.math.exp2(_exponents(scores, scale) - lse.peak - lse.excess, fastmath=True)

@@ -52,10 +52,15 @@ def read_slot(slots: cute.Tensor, slot: Int32) -> Fragment:
 
 
 def write_slot(
-    slots: cute.Tensor, slot: Int32, values: Fragment, has_stmatrix: bool = True
+    slots: cute.Tensor,
+    slot: Int32,
+    values: Fragment,
+    zero: Int32 | int = 0,
+    has_stmatrix: bool = True,
 ) -> None:
+    """A `zero` that seems to vary keeps the addresses from being lifted out of its loop."""
     copy = _slot_copy(slots, warp.StMatrix8x8x16bOp if has_stmatrix else None)
-    target = copy.get_slice(cute.arch.lane_idx()).partition_D(slots)[None, None, None, slot]
+    target = copy.get_slice(cute.arch.lane_idx() + zero).partition_D(slots)[None, None, None, slot]
     registers = cute.make_rmem_tensor(target.shape, slots.element_type)
     registers.store(values.to(slots.element_type).reshape(registers.shape))
     cute.copy(copy, registers, target)

@@ -5,6 +5,8 @@ WGMMA leaves shared memory little spare bandwidth, so a column vector lives in r
 the CTA never changes columns and there is room. It keeps its own dtype until it is used.
 """
 
+from collections.abc import Callable
+
 import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32
@@ -59,15 +61,16 @@ class StagedVector:
         thread = cute.arch.thread_idx()[0] % 128
         self._columns = [thread + first for first in range(0, width, 128)]
 
-    def fetch(self, left: Int32) -> None:
+    def fetch(self, left: Int32, offset_of: Callable[[Int32], Int32] = lambda at: at) -> None:
         """Start reading the slice. Nothing touches the values until the K loop has hidden that."""
-        self._left = left
-        self._fetched = [_clamped(self._vector, left + column) for column in self._columns]
+        self._left, self._offset_of = left, offset_of
+        self._fetched = [_clamped(self._vector, left + offset_of(at)) for at in self._columns]
 
     def publish(self) -> None:
         for column, value in zip(self._columns, self._fetched, strict=True):
             with only_if(self._width % 128 == 0 or column < self._width):
-                self._shared[column] = _zero_past_end(self._vector, self._left + column, value)
+                source = self._left + self._offset_of(column)
+                self._shared[column] = _zero_past_end(self._vector, source, value)
 
     def load(self, chunk: int) -> Fragment:
         return widen(load_columns(self._shared, chunk * self._chunk_width, self._chunk_width))

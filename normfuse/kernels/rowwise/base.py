@@ -33,11 +33,12 @@ class RowwiseKernel:
 
     def fake_arguments(self) -> tuple[object, ...]:
         spec = self.spec
-        sizes = {"rows": cute.sym_int32(), "slots": cute.sym_int32(), "columns": spec.width}
+        sizes = {axis: cute.sym_int32() for axis in ("rows", "slots", "offsets")}
+        sizes["columns"] = spec.width
 
         def fake(axes: tuple[str, ...], dtype: str) -> cute.Tensor:
             shape = tuple(sizes[axis] for axis in axes)
-            if axes[-1] == "rows" or (spec.vector == 1 and self.takes_any_strides):
+            if axes[-1] != "columns" or (spec.vector == 1 and self.takes_any_strides):
                 return make_fake_tensor(DTYPES[dtype], shape, tuple(cute.sym_int64() for _ in axes))
             alignment = min(spec.vector * DTYPES[dtype].width // 8, 16)
             divisibility = alignment * 8 // DTYPES[dtype].width

@@ -41,6 +41,9 @@ class NormBackwardKernel(RowwiseKernel):
             # Threads past the last row repeat it, as the reductions need them, but add nothing up.
             return cutlass.min(row_of(turn), rows - 1)
 
+        bounds = None
+        if (offsets := tensors.offsets) is not None:
+            bounds = offsets[0], offsets[offsets.shape[0] - 1]
         for turn in range(stages.slot_count - 1):
             stages.request(turn, clamped(turn))
         coming = [Variable(value) for value in worker.row_scalars(clamped(0))]
@@ -51,6 +54,11 @@ class NormBackwardKernel(RowwiseKernel):
                 variable.value = value
             stages.wait()
             is_real = spec.spread.block_rows == 1 or row_of(turn) < rows
+            if bounds:
+                is_inside = (row_of(turn) >= bounds[0]) & (row_of(turn) < bounds[1])
+                with only_if(~is_inside & is_real):
+                    worker.clear(row_of(turn))
+                is_real = is_inside & is_real
             worker.process(turn, clamped(turn), scalars, is_real, eps)
         cute.arch.cp_async_wait_group(0)
         worker.store_sums(row_of(0))
@@ -151,6 +159,12 @@ class _Worker:
                     access.store(tensors.normed[row, None], x_hat * weight + shift)
                 self._weight_sums[index].value += grad * x_hat
                 self._bias_sums[index].value += grad
+
+    def clear(self, row: Int32) -> None:
+        for output in (self._tensors.grad_z, self._tensors.rounded_grad_z):
+            if output is not None:
+                for access in self._accesses:
+                    access.store(output[row, None], cute.full((self._spec.vector,), 0, Float32))
 
     def store_sums(self, slot: Int32) -> None:
         workspaces = self._tensors.grad_weight, self._tensors.grad_bias

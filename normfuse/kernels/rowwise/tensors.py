@@ -11,6 +11,7 @@ T = TypeVar("T")
 Matrix: TypeAlias = Annotated[T, "rows", "columns"]
 PerColumn: TypeAlias = Annotated[T, "columns"]
 PerRow: TypeAlias = Annotated[T, "rows"]
+Offsets: TypeAlias = Annotated[T, "offsets"]
 PerSlot: TypeAlias = Annotated[T, "slots", "columns"]
 
 
@@ -40,6 +41,8 @@ class NormBackwardTensors(NamedTuple, Generic[T]):
     normed: Matrix[T] | None
     grad_weight: PerSlot[T] | None = None
     grad_bias: PerSlot[T] | None = None
+    offsets: Offsets[T] | None = None
+    """Rows before the first or from the last on get zero gradients, whatever they hold."""
 
     @property
     def streamed(self) -> list[T]:

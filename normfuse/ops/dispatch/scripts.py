@@ -82,5 +82,6 @@ def _find_history(
     device = first.device
     if reason_for_torch(device, torch.bfloat16):
         return None
-    surroundings = hardware_of(device.index), torch_state(device.type)
+    is_deterministic = torch.are_deterministic_algorithms_enabled()
+    surroundings = hardware_of(device.index), torch_state(device.type), is_deterministic
     return _history_of(function, *kwargs, signature, repetitions(tensors), surroundings)

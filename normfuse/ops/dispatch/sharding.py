@@ -24,7 +24,8 @@ from normfuse.ops.dispatch.observers import PLAIN_TENSORS
 Op = TypeVar("Op", bound=Callable[..., object])
 
 _BY_ROW = ("x", "residual", "post_residual", "q", "k", "v")
-_OFFSETS = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
+_INDICES = "cu_seqlens_q", "cu_seqlens_k", "key_index", "num_targets"
+_OFFSETS = *_INDICES, "max_seqlen_q", "max_seqlen_k"
 
 
 class _Rule(NamedTuple):
@@ -124,8 +125,7 @@ def _rule(first: DTensor, weights: Sequence[DTensor], given: dict[str, Any], axi
     if weights and all(weight.placements[axis] == Shard(0) for weight in weights):
         return _Rule(by_columns=True)
     if "q" in given:
-        is_dense = given.get("cu_seqlens_q") is None and given.get("cu_seqlens_k") is None
-        leading = 1 if is_dense else 0
+        leading = 1 if all(given.get(name) is None for name in _INDICES) else 0
     else:
         shape = given.get("normalized_shape")
         leading = first.dim() - (len(shape) if isinstance(shape, (tuple, list)) else 1)

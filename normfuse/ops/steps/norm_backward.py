@@ -146,7 +146,7 @@ def _implementation(arguments: Arguments) -> NormGradients:
     elif config := _fused_config(saved, incoming, request):
         results = _in_gemm(norm, saved, incoming, request, config)
     else:
-        results = _in_rowwise_kernel(norm, saved, incoming, request)
+        results = in_rowwise_kernel(norm, saved, incoming, request)
     return NormGradients(
         *(
             None if dtype is None or result is None else result.to(dtype).contiguous()
@@ -223,9 +223,14 @@ def _in_gemm(
     return _with_sums(outputs, weight_sums, bias_sums)
 
 
-def _in_rowwise_kernel(
-    norm: Norm, saved: SavedRows, incoming: Incoming, request: Request
+def in_rowwise_kernel(
+    norm: Norm,
+    saved: SavedRows,
+    incoming: Incoming,
+    request: Request,
+    offsets: Tensor | None = None,
 ) -> NormGradients:
+    """The parameters' gradients come in fp32. Rows outside jagged `offsets` count for nothing."""
     outputs, (rstd, mean) = _empty_matrices(saved.rows, request), statistics_rows(saved.stats)
     grad, grad_normed = incoming.sum_of_products(), incoming.grad_normed
     if grad is None:
@@ -243,6 +248,7 @@ def _in_rowwise_kernel(
         grad_z=outputs.z,
         rounded_grad_z=outputs.rounded_z,
         normed=outputs.normed,
+        offsets=offsets,
     )
     sums = rowwise.norm_backward(
         tensors,

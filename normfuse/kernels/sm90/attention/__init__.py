@@ -1,4 +1,5 @@
 """These are GDPA and FlashNormAttention on Hopper.
 
-`scheduler` deals the work, `pipeline` moves the tiles, and `forward` and `backward` compute.
+`scheduler` deals the work, and `pipeline` moves the tiles. `forward` computes the output, and
+`backward` all the gradients for short keys. `sweep` is the backward for any keys.
 """

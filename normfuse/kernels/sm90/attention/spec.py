@@ -4,30 +4,58 @@ It needs no DSL.
 """
 
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import ClassVar, NamedTuple
 
-from normfuse.kernels.sm90.attention.tensors import PerParameter, PerSide
+from normfuse.kernels.sm90.attention.tensors import Indices, PerParameter
 from normfuse.protocol.activation import ActivationChoice
 from normfuse.protocol.config import MAX_CLUSTER_SIZE, AttentionConfig
 
-HEAD_SIZES = (32, 64, 128)
+HEAD_SIZES = (32, 64, 128, 256)
+"""TMA pads any other head with zeros, to the next of these."""
 QUERY_TILE = 64
 """It is one warpgroup's rows. A work *item* is two such tiles, which see the same keys."""
 KEY_TILE = 128
 CTA_WIDTH = 128
-"""It is the most columns that a CTA's heads may fill."""
+"""It is the most columns that a CTA's heads may fill, unless it has only one."""
 MAX_NORMED_WIDTH = CTA_WIDTH * MAX_CLUSTER_SIZE
-PLAN_COLUMNS = 8
+OPEN = 1 << 30
+"""A side of the window that is so long hides nothing."""
+PLAN_COLUMNS = 10
 ROW_WARPS = 4
 """A backward CTA has so many. Each keeps its own sums for the norm parameters' gradients."""
-SOFTMAX_ROW_VALUES = 3
-"""The queries' sweep leaves so many to the keys' sweep, for each head of a query."""
+
+
+class Block(NamedTuple):
+    """It says which of the parts around the attention are there."""
+
+    pre_norm: bool = False
+    inner_residual: bool = False
+    post_norm: bool = False
+    outer_residual: bool = False
+
+    @property
+    def has_norms(self) -> bool:
+        return self.pre_norm or self.post_norm
+
+
+class HeadSizes(NamedTuple):
+    qk: int
+    v: int
+
+    @property
+    def padded(self) -> int:
+        return next(size for size in HEAD_SIZES if size >= max(self))
+
+
+def neighbours(count: int, most: int) -> int:
+    """Returns how many of `count` heads, up to `most`, are dealt side by side."""
+    return next(size for size in range(most, 0, -1) if count % size == 0)
 
 
 def cta_head_counts(heads: int, head_size: int, has_norms: bool) -> range:
     """Returns how many heads a CTA may take, from the most down."""
     least = -(-heads // MAX_CLUSTER_SIZE) if has_norms else 1
-    return range(min(CTA_WIDTH // head_size, heads), least - 1, -1)
+    return range(min(max(CTA_WIDTH // head_size, 1), heads), least - 1, -1)
 
 
 def check_cta_heads(config: AttentionConfig, heads: int, head_size: int, has_norms: bool) -> None:
@@ -42,29 +70,47 @@ def check_cta_heads(config: AttentionConfig, heads: int, head_size: int, has_nor
 @dataclass(frozen=True)
 class AttentionSpec:
     dtype: str
-    head_size: int
+    sizes: HeadSizes
     activations: tuple[ActivationChoice, ...]
     """There is one for each query head."""
     kv_heads: int
     cta_heads: int
-    offset_dtypes: PerSide[str | None]
-    """Each is `None` where that side is dense."""
-    norm_dtypes: PerParameter[str | None] | None = None
-    """Without it there are no norms."""
+    index_dtypes: Indices[str | None]
+    block: Block
+    parameter_dtypes: PerParameter[str | None]
+    is_masked: bool = False
+    has_long_keys: bool = False
     saves_statistics: bool = False
     """The kernel stores the LayerNorm's statistics, for backward."""
+    keeps_attended: bool = False
+    """It stores the attention term too, and softmax's LSE, for the sweep over the keys."""
     scales: bool = True
-    """It says whether `scale` may differ from 1."""
+    scales_output: bool = False
+    """These say whether `scale` and `out_scale` may differ from 1."""
     watchdog: bool = False
 
     def __str__(self) -> str:
-        name = "gdpa" if self.norm_dtypes is None else "flash_norm_attention"
+        name = "flash_norm_attention" if any(self.block) else "gdpa"
         activations = "/".join(map(str, dict.fromkeys(self.activations)))
-        return f"{name}, {self.dtype}, {self.heads} heads of {self.head_size}, {activations}"
+        heads = f"{self.heads} heads of {self.sizes.qk}"
+        return f"{name}, {self.dtype}, {heads}, {activations}" + ", masked" * self.is_masked
 
     @property
     def heads(self) -> int:
         return len(self.activations)
+
+    @property
+    def head_size(self) -> int:
+        """A head has so many columns in shared memory and registers."""
+        return self.sizes.padded
+
+    @property
+    def is_wide(self) -> bool:
+        return self.head_size > CTA_WIDTH
+
+    @property
+    def key_tile(self) -> int:
+        return KEY_TILE // 2 if self.is_wide else KEY_TILE
 
     @property
     def is_softmax(self) -> bool:
@@ -77,7 +123,12 @@ class AttentionSpec:
 
     @property
     def cluster_size(self) -> int:
-        return 1 if self.norm_dtypes is None else self.team_size
+        return self.team_size if self.block.has_norms else 1
+
+    @property
+    def draws_tickets(self) -> bool:
+        """Long keys stay in L2 only if the CTAs take neighbouring items, and form no teams."""
+        return self.has_long_keys and not self.block.has_norms
 
     @property
     def chunk_width(self) -> int:
@@ -90,44 +141,58 @@ class AttentionSpec:
     @property
     def query_slots(self) -> int:
         """Each warpgroup has so many. The norms' exchange takes the room of the third."""
-        return 3 if self.norm_dtypes is None else 2
+        return 1 if self.is_wide else 2 if self.block.has_norms else 3
 
 
 @dataclass(frozen=True)
 class BackwardSpec:
-    """This is one launch of the backward kernel.
-
-    The `"short"` sweep does everything, for at most `KEY_TILE` keys. Where there may be more, the
-    `"queries"` sweep leaves the gradients of those sequences' keys and values to `"keys"`.
-    """
+    """This is the backward for short keys, which is fused with the whole block."""
 
     attention: AttentionSpec
-    sweep: Literal["short", "queries", "keys"]
     parameter_gradients: PerParameter[bool]
+    has_stragglers: bool
+    """Some sequences may have more than `KEY_TILE` keys. The sweep makes those keys' gradients."""
     wants_yields: ClassVar[bool] = False
     """One warp to a scheduler does nearly all the arithmetic, so they only slow it down."""
 
     def __str__(self) -> str:
-        return f"{self.attention}, backward, {self.sweep} sweep"
-
-    @property
-    def by_keys(self) -> bool:
-        return self.sweep == "keys"
-
-    @property
-    def cluster_size(self) -> int:
-        return 1 if self.by_keys else self.attention.cluster_size
+        return f"{self.attention}, backward for {'mostly ' * self.has_stragglers}short keys"
 
     @property
     def keeps_derivatives(self) -> bool:
-        """Short keys may. There is room for one head's, and only the norms need them twice."""
+        """There is room for one head's, and only the RMSNorm needs them twice."""
         spec = self.attention
-        may_be_short = self.sweep == "short" or spec.offset_dtypes.k is not None
-        fits = may_be_short and not self.by_keys and spec.cta_heads == 1
-        return fits and spec.norm_dtypes is not None and not spec.is_softmax
+        return spec.cta_heads == 1 and spec.block.post_norm and not spec.is_softmax
 
     @property
     def recomputes_output(self) -> bool:
         """The RMSNorm's backward needs it, and so does softmax's."""
-        attention = self.attention
-        return not self.by_keys and (attention.norm_dtypes is not None or attention.is_softmax)
+        return self.attention.block.post_norm or self.attention.is_softmax
+
+
+@dataclass(frozen=True)
+class SweepSpec:
+    """This is the backward of the bare attention, in which a CTA owns a tile of keys."""
+
+    attention: AttentionSpec
+    serves_stragglers: bool
+    """It then leaves out the queries' gradients, and all short sequences."""
+    takes_turns: bool
+    """The CTAs add to the queries' gradients in the order of their keys."""
+
+    def __str__(self) -> str:
+        return f"{self.attention}, backward sweep" + " over stragglers" * self.serves_stragglers
+
+    @property
+    def step_rows(self) -> int:
+        """A *step* takes so many queries of one head."""
+        return QUERY_TILE * (2 if self.attention.head_size <= 64 else 1)
+
+    @property
+    def stages(self) -> int:
+        return 1 if self.attention.is_wide else 2
+
+    @property
+    def is_masked(self) -> bool:
+        """Softmax must hide the padding after a sequence's last key too."""
+        return self.attention.is_masked or self.attention.is_softmax

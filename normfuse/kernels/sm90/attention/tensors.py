@@ -9,9 +9,24 @@ from typing import Generic, NamedTuple, TypeVar
 T = TypeVar("T")
 
 
-class PerSide(NamedTuple, Generic[T]):
-    q: T
-    k: T
+class Indices(NamedTuple, Generic[T]):
+    """These are the integers that say where each sequence lies, and what it sees."""
+
+    q_offsets: T
+    k_offsets: T
+    key_index: T
+    num_targets: T
+
+
+class Scalars(NamedTuple, Generic[T]):
+    scale: T
+    out_scale: T
+    eps: T
+    left: T
+    right: T
+    batch: T
+    key_batch: T
+    teams: T
 
 
 class PerParameter(NamedTuple, Generic[T]):
@@ -28,13 +43,14 @@ class ForwardTensors(NamedTuple, Generic[T]):
     v: T
     out: T
     plan: T
-    q_offsets: T | None
-    k_offsets: T | None
     ln_weight: T | None
     ln_bias: T | None
     rms_weight: T | None
     stats: T | None
     """These are the LayerNorm's `rstd` and mean, for backward."""
+    attended: T | None
+    lse: T | None
+    """It is `[2, B, H, L]`: each row's peak and excess."""
 
 
 class BackwardTensors(NamedTuple, Generic[T]):
@@ -42,22 +58,43 @@ class BackwardTensors(NamedTuple, Generic[T]):
     k: T
     v: T
     grad_out: T
-    """In the keys' sweep, this is what the queries' sweep left as `grad_z`."""
     plan: T
-    q_offsets: T | None
-    k_offsets: T | None
     ln_weight: T | None
     ln_bias: T | None
     rms_weight: T | None
     stats: T | None
-    grad_q: T | None
+    grad_q: T
     grad_k: T
     grad_v: T
     """These two have a head for each of the queries'."""
-    partials: T | None = None
-    grad_z: T | None = None
-    softmax_rows: T | None = None
-    """These two are left for the keys' sweep, only in the rows that it visits."""
-    ln_weight_sums: T | None = None
-    ln_bias_sums: T | None = None
-    rms_weight_sums: T | None = None
+    partials: T
+    u: T | None
+    grad_z: T | None
+    lse: T | None
+    mean_grads: T | None
+    """These four are left for the sweep, only in the stragglers' rows."""
+    ln_weight_sums: T | None
+    ln_bias_sums: T | None
+    rms_weight_sums: T | None
+
+
+class SweepTensors(NamedTuple, Generic[T]):
+    q: T
+    k: T
+    v: T
+    grad_out: T
+    plan: T
+    key_plan: T
+    readers: T | None
+    reader_offsets: T | None
+    """With a `key_index`, these list the query sequences of each key sequence."""
+    attended: T | None
+    lse: T | None
+    mean_grads: T | None
+    """It is `[1, B, H, L]`. Given `attended`, the launch first fills it."""
+    grad_q: T | None
+    """It is in fp32, and is added to."""
+    turns: T | None
+    """It counts, from zero, the additions to each step's rows of each head."""
+    grad_k: T
+    grad_v: T

@@ -35,6 +35,10 @@ class KeptDerivatives(NamedTuple):
     head: Int32
     scale: Float32
 
+    def _adds(self, half: int) -> bool:
+        """The inner residual is a head start. Zeros in its place would serialise the products."""
+        return half > 0 or self.spec.block.inner_residual
+
     def attend(self, u: SharedRows, z: cute.Tensor, slot: Int32) -> None:
         dtype = DTYPES[self.spec.dtype]
         to_output = Wgmma(None, self.keys.v.transposed(), k=HALF)
@@ -49,7 +53,7 @@ class KeptDerivatives(NamedTuple):
                         part_of(registers, part).store(pinned(values.to(dtype)))
             self.handoff.write(half, P, p.load())
             self.handoff.write(half, GRAD_SCORES, derivatives.load())
-            to_output.start(z, p, slot, True, half)
+            to_output.start(z, p, slot, self._adds(half), half)
         warpgroup.wait_group(0)
 
     def go_back(self, grad_z: SharedRows, grad_u: cute.Tensor, slot: Int32) -> None:
@@ -61,7 +65,7 @@ class KeptDerivatives(NamedTuple):
             rounded = pinned((grad_p.load() * self.scale).to(dtype))
             grad_scores.store(pinned(rounded * self.handoff.read(half, GRAD_SCORES)))
             self.handoff.write(half, GRAD_SCORES, grad_scores.load())
-            to_queries.start(grad_u, grad_scores, slot, True, half)
+            to_queries.start(grad_u, grad_scores, slot, self._adds(half), half)
         # Only now, so that the key warpgroups' products queue behind the one that is awaited here.
         self.handoff.announce(0, 1)
         self.handoff.advance()

@@ -1,4 +1,4 @@
-"""This is the backward of GDPA and FlashNormAttention, from their inputs and the LayerNorm's
+"""This is the whole block's backward for short keys, from its inputs and the LayerNorm's
 statistics.
 
     u = layer_norm(q);  z = attention(u, k, v) + u          recomputed
@@ -6,10 +6,10 @@ statistics.
     grad_u, grad_k, grad_v = attention_backward(grad_z);  grad_u += grad_z
     grad_q = layer_norm_backward(grad_u) + grad_out
 
-Without the norms `u` is `q`, and `grad_z` is `grad_out`. A team of CTAs covers the heads, as in the
-forward kernel. `grad_k` and `grad_v` fill half of a CTA's registers, so two *key warpgroups* do
+Where a norm is off, `u` is `q`, or `grad_z` is `grad_out`. A team of CTAs covers the heads, as in
+the forward kernel. `grad_k` and `grad_v` fill half of a CTA's registers, so two *key warpgroups* do
 nothing but sum them, while a *row warpgroup* takes each query tile through all the rest. A fourth
-warpgroup loads. Long keys take a second sweep, which fixes a key tile and streams the queries.
+warpgroup loads. The gradients of a straggler's long keys are left to the sweep.
 """
 
 from collections.abc import Iterator
@@ -32,11 +32,17 @@ from normfuse.kernels.sm90.attention.backward.key_gradients import (
     merge_partials,
 )
 from normfuse.kernels.sm90.attention.backward.rows import RowWarpgroup
-from normfuse.kernels.sm90.attention.pipeline.ragged import clear_rows_outside, describe_rows
-from normfuse.kernels.sm90.attention.scheduler import plan as planning
-from normfuse.kernels.sm90.attention.scheduler.jobs import Job, key_jobs, query_jobs, two_passes
+from normfuse.kernels.sm90.attention.pipeline.ragged import (
+    clear_rows_outside,
+    describe_each,
+    describe_rows,
+)
+from normfuse.kernels.sm90.attention.scheduler.items import Item
+from normfuse.kernels.sm90.attention.scheduler.jobs import Job, team_jobs, two_passes
+from normfuse.kernels.sm90.attention.scheduler.plan import PLANNER_THREADS, covered_rows, sides_of
+from normfuse.kernels.sm90.attention.scheduler.stretches import plan_stretches
 from normfuse.kernels.sm90.attention.spec import KEY_TILE, QUERY_TILE, ROW_WARPS, BackwardSpec
-from normfuse.kernels.sm90.attention.tensors import BackwardTensors, PerSide
+from normfuse.kernels.sm90.attention.tensors import BackwardTensors, Indices, Scalars
 from normfuse.kernels.sm90.tma import Descriptor
 
 _KEY_WARP, _QUERY_WARP, _STATISTICS_WARP, _CLEARING_WARP = range(12, 16)
@@ -48,36 +54,28 @@ class AttentionBackward:
         self.backward, self.spec = backward, backward.attention
 
     @cute.jit(preprocess=False)
-    def __call__(
-        self,
-        on_device: cute.Tensor,
-        tensors: Any,
-        scale: Float32,
-        eps: Float32,
-        batch: Int32,
-        teams: Int32,
-        stream: Any,
-    ) -> None:
-        spec, given = self.spec, BackwardTensors(*tensors)
-        order = -1 if self.backward.by_keys else 1
-        offsets, lengths = (given.q_offsets, given.k_offsets), (given.q.shape[1], given.k.shape[1])
-        self.normfuse_plan(given.plan, offsets[::order], lengths[::order], batch, teams).launch(
-            grid=(1, 1, 1), block=(planning.PLANNER_THREADS, 1, 1), stream=stream
+    def __call__(self, on_device: cute.Tensor, tensors: Any, options: Any, stream: Any) -> None:
+        indices, numbers = options
+        spec, given, scalars = self.spec, BackwardTensors(*tensors), Scalars(*numbers)
+        self.normfuse_plan(tensors, indices, numbers).launch(
+            grid=(1, 1, 1), block=(PLANNER_THREADS, 1, 1), stream=stream
         )
-        shape = roles.launch_options(teams * spec.team_size, self.backward.cluster_size, 4)
-        self.normfuse_attention_backward(self._describe(given), tensors, scale, eps, batch).launch(
+        shape = roles.launch_options(scalars.teams * spec.team_size, spec.cluster_size, 4)
+        self.normfuse_attention_backward(self._describe(given), tensors, numbers).launch(
             stream=stream, **shape
         )
-        if not self.backward.by_keys:
-            blocks = KEY_TILE * spec.head_size // (MERGE_THREADS * MERGE_VECTOR)
-            self.normfuse_merge(
-                given.partials, given.grad_k, given.grad_v, given.plan, batch
-            ).launch(grid=(blocks, spec.heads, teams), block=(MERGE_THREADS, 1, 1), stream=stream)
+        grid = (
+            KEY_TILE * spec.head_size // (MERGE_THREADS * MERGE_VECTOR),
+            spec.heads,
+            scalars.teams,
+        )
+        self.normfuse_merge(
+            given.partials, given.grad_k, given.grad_v, given.plan, scalars.batch
+        ).launch(grid=grid, block=(MERGE_THREADS, 1, 1), stream=stream)
 
     def _describe(self, given: BackwardTensors[cute.Tensor]) -> tuple[Descriptor | None, ...]:
-        """Returns descriptors in the places of the tensors that TMA moves."""
         load, store = cpasync.CopyBulkTensorTileG2SOp(), cpasync.CopyBulkTensorTileS2GOp()
-        jagged_q, jagged_k = given.q_offsets is not None, given.k_offsets is not None
+        jagged_q, jagged_k, *_ = map(bool, self.spec.index_dtypes)
         query_tile, warp_tile = ((rows, self.spec.chunk_width) for rows in (QUERY_TILE, ROWS))
         key_tile = KEY_TILE, self.spec.head_size
         like_q = partial(describe_rows, jagged=jagged_q)
@@ -90,18 +88,16 @@ class AttentionBackward:
             "grad_q": partial(like_q, store, tile=warp_tile),
             "grad_k": partial(like_k, store, tile=warp_tile),
             "grad_v": partial(like_k, store, tile=warp_tile),
+            "u": partial(like_q, store, tile=warp_tile),
             "grad_z": partial(like_q, store, tile=warp_tile),
         }
-        return tuple(
-            describers[name](tensor) if name in describers and tensor is not None else None
-            for name, tensor in given._asdict().items()
-        )
+        return describe_each(given, describers)
 
     @cute.kernel(preprocess=False)
-    def normfuse_plan(
-        self, plan: cute.Tensor, offsets: Any, lengths: Any, batch: Int32, teams: Int32
-    ) -> None:
-        planning.write_plan(plan, PerSide(*offsets), PerSide(*lengths), batch, teams)
+    def normfuse_plan(self, tensors: Any, index_tensors: Any, numbers: Any) -> None:
+        given, indices = BackwardTensors(*tensors), Indices(*index_tensors)
+        sides = sides_of(given.q, given.k, indices, Scalars(*numbers))
+        plan_stretches(self.spec, given.plan, sides, indices, Scalars(*numbers))
 
     @cute.kernel(preprocess=False)
     def normfuse_merge(
@@ -115,24 +111,18 @@ class AttentionBackward:
         merge_partials(partials, (grad_k, grad_v), plan, batch)
 
     @cute.kernel(preprocess=False)
-    def normfuse_attention_backward(
-        self, descriptors: Any, tensors: Any, scale: Float32, eps: Float32, batch: Int32
-    ) -> None:
+    def normfuse_attention_backward(self, descriptors: Any, tensors: Any, numbers: Any) -> None:
         backward, spec, warp = self.backward, self.spec, cute.arch.warp_idx()
-        tma, given, block = (
-            BackwardTensors(*descriptors),
-            BackwardTensors(*tensors),
-            cute.arch.block_idx()[0],
-        )
-        scale = scale if spec.scales else Float32(1)
+        tma, given = BackwardTensors(*descriptors), BackwardTensors(*tensors)
+        scalars, block = Scalars(*numbers), cute.arch.block_idx()[0]
+        scale, batch = scalars.scale if spec.scales else Float32(1), scalars.batch
         team, rank = block // spec.team_size, block % spec.team_size
-        buffers = Buffers(backward, SmemAllocator(), given, rank, eps)
+        buffers = Buffers(backward, SmemAllocator(), given, rank, scalars.eps)
 
         def jobs() -> Iterator[Job]:
-            for job in (key_jobs if backward.by_keys else query_jobs)(given.plan, team, batch):
-                yield job._replace(key_tiles=Int32(1)) if backward.sweep == "short" else job
+            return team_jobs(backward, given.plan, batch, team, buffers.first_head)
 
-        def items() -> Iterator[planning.Item]:
+        def items() -> Iterator[Item]:
             return (item for job in jobs() for item in job.items())
 
         def row_warpgroup() -> None:
@@ -154,9 +144,8 @@ class AttentionBackward:
                         state.advance()
                     with only_if(job.begins_sum):
                         sums.store(job, buffers.staging, (tma.grad_k, tma.grad_v))
-                    if given.partials is not None:
-                        with only_if(job.continues_sum):
-                            sums.store_aside(given.partials[team, None, None, None, None])
+                    with only_if(job.continues_sum):
+                        sums.store_aside(given.partials[team, None, None, None, None])
                 with only_if(~job.sums_keys):
                     state.count.value += job.query_tiles
             cute.arch.cp_async_bulk_wait_group(0, read=True)
@@ -169,15 +158,16 @@ class AttentionBackward:
                 )
             with only_if(warp == _QUERY_WARP):
                 buffers.load_rows(items(), tma.q, tma.grad_out)
-            with only_if(warp == _STATISTICS_WARP):
-                buffers.load_statistics(items())
-            if spec.offset_dtypes.q and not backward.by_keys:
+            if spec.block.pre_norm:
+                with only_if(warp == _STATISTICS_WARP):
+                    buffers.load_statistics(items())
+            if spec.index_dtypes.q_offsets:
                 with only_if(warp == _CLEARING_WARP):
-                    clear_rows_outside(given.grad_q, *planning.covered_rows(given.plan, batch))
+                    clear_rows_outside(given.grad_q, *covered_rows(given.plan, batch))
 
         cast = (
             roles.Role(row_warpgroup, 1, _ROW_REGISTERS),
             roles.Role(key_warpgroup, 2, _KEY_REGISTERS),
             roles.Role(producer, 1, _PRODUCER_REGISTERS),
         )
-        roles.run(cast, backward.cluster_size, spec.watchdog)
+        roles.run(cast, spec.cluster_size, spec.watchdog)

@@ -27,9 +27,9 @@ from normfuse.kernels.sm90.attention.pipeline.tiles import (
     StagingSlots,
 )
 from normfuse.kernels.sm90.attention.pipeline.wgmma import Wgmma
-from normfuse.kernels.sm90.attention.scheduler import plan as planning
 from normfuse.kernels.sm90.attention.scheduler.jobs import Job
-from normfuse.kernels.sm90.attention.scheduler.plan import Span
+from normfuse.kernels.sm90.attention.scheduler.plan import Span, entry_of
+from normfuse.kernels.sm90.attention.scheduler.stretches import team_start
 from normfuse.kernels.sm90.attention.spec import KEY_TILE, QUERY_TILE, AttentionSpec
 from normfuse.kernels.sm90.matrices import share_with_tma
 from normfuse.kernels.sm90.tma import Descriptor
@@ -122,9 +122,9 @@ class KeyGradients:
 
     def store(self, job: Job, staging: StagingSlots, targets: Iterable[Descriptor]) -> None:
         top = self._half * HALF
-        span = Span(job.k_start + top, job.k_length - top)
+        span = Span(job.keys.start + top, job.keys.length - top)
         for sums, target in zip(self._sums, targets, strict=True):
-            staging.store(sums, target, span, job.sequence)
+            staging.store(sums, target, span, job.place)
 
     def store_aside(self, partials: cute.Tensor) -> None:
         """Stores the sums in fp32, into the team's `[heads, 2, keys, D]`."""
@@ -152,10 +152,11 @@ def merge_partials(
     block, head, team = cute.arch.block_idx()
     element = (block * MERGE_THREADS + cute.arch.thread_idx()[0]) * MERGE_VECTOR
     row, column = element // partials.shape[4], element % partials.shape[4]
-    sequence, item = planning.team_start(plan, team)
-    earlier_sequence, earlier_item = planning.team_start(plan, cutlass.max(team - 1, 0))
+    sequence, item = team_start(plan, team)
+    earlier_sequence, earlier_item = team_start(plan, cutlass.max(team - 1, 0))
     is_first = (item > 0) & ((earlier_sequence != sequence) | (earlier_item == 0))
-    k_start, k_length = planning.key_span(plan, sequence)
+    entry = entry_of(plan, sequence)
+    k_start, k_length = entry.k_start, entry.k_length
 
     def vector(rows: cute.Tensor) -> cute.Tensor:
         alignment = MERGE_VECTOR * rows.element_type.width // 8
@@ -167,7 +168,7 @@ def merge_partials(
         def add_next() -> Boolean:
             total.value += vector(partials[giver.value, head, index, row, None]).load()
             giver.value += 1
-            return planning.team_start(plan, giver.value)[0] != sequence
+            return team_start(plan, giver.value)[0] != sequence
 
         repeat_until(add_next)
         gradient.store(total.value.to(gradient.element_type))

@@ -71,9 +71,9 @@ class NormGradients(Norms):
             yield grads[chunk] * rstd - z[chunk] * pull
 
     def before_backward(
-        self, grad_u: Sequence[Fragment], centred: Chunks, rstd: Fragment, grad_out: Chunks
+        self, grad_u: Sequence[Fragment], centred: Chunks, rstd: Fragment, grad_out: Chunks | None
     ) -> Iterator[Fragment]:
-        """Yields the gradient of `q`, given `q` less its mean."""
+        """Yields the gradient of `q`, given `q` less its mean, and the outer residual's."""
         tile, sums, grads, offsets = self._tile(), [row_constant(0)] * 2, [], []
         holds = not (self._vectors[LN_WEIGHT] or self._sums[LN_BIAS])
         for chunk in tile.chunks:
@@ -87,7 +87,8 @@ class NormGradients(Norms):
         totals = tile.start_reduction(*sums)
         for chunk in tile.chunks:
             end_basic_block()
-            grads[chunk] = pinned(grads[chunk] * rstd + grad_out(chunk))
+            scaled = grads[chunk] * rstd
+            grads[chunk] = pinned(scaled + grad_out(chunk) if grad_out else scaled)
         mean_product, mean_grad = (total * (-1 / tile.width) for total in totals)
         pull, shift = mean_product * rstd * rstd * rstd, mean_grad * rstd
         for chunk in tile.chunks:

@@ -16,6 +16,7 @@ from normfuse.kernels.common.fragment import DTYPES, Fragment, pinned, row_value
 from normfuse.kernels.common.softmax import Lse, final_p
 from normfuse.kernels.sm90.attention.backward.key_gradients import HALF, Handoff
 from normfuse.kernels.sm90.attention.forward.attend import SharedRows, activation_branches
+from normfuse.kernels.sm90.attention.pipeline.masking import past_the_end
 from normfuse.kernels.sm90.attention.pipeline.rings import KeyStages
 from normfuse.kernels.sm90.attention.pipeline.tiles import HeadRegisters
 from normfuse.kernels.sm90.attention.pipeline.wgmma import Wgmma
@@ -38,7 +39,7 @@ class TileGradients(NamedTuple):
     u: SharedRows
     grad_z: SharedRows
     softmax: Sequence[SoftmaxRows]
-    grad_u: HeadRegisters | None
+    grad_u: HeadRegisters
     scale: Float32
 
     def add_keys(self, first_slot: Int32, count: Int32, gives: Boolean) -> None:
@@ -49,8 +50,7 @@ class TileGradients(NamedTuple):
                 grad_scores, p = self._half(head, first_slot + head, half, count)
                 with only_if(gives):
                     self.handoff.give(half, grad_scores.load(), p.load())
-                if self.grad_u:
-                    to_queries(self.grad_u.head(head), grad_scores, first_slot + head, True, half)
+                to_queries(self.grad_u.head(head), grad_scores, first_slot + head, True, half)
             with only_if(gives):
                 self.handoff.advance()
 
@@ -86,7 +86,8 @@ class TileGradients(NamedTuple):
                 x, grads, kept = (part_of(t, part) for t in (scores, grad_scores, p))
                 if self.softmax:
                     keys = count - half * HALF - part * (HALF // 2)
-                    values = final_p(x.load(), self.scale, self.softmax[head].lse, keys)
+                    values = final_p(x.load(), self.scale, self.softmax[head].lse)
+                    values = past_the_end(keys, HALF // 2)(values)
                     derivatives = values
                 else:
                     values, derivatives = with_derivative(name, x.load() * self.scale)

@@ -13,10 +13,12 @@ from normfuse.kernels.common.activation import activate
 from normfuse.kernels.common.control import end_basic_block, only_if
 from normfuse.kernels.common.fragment import DTYPES, Fragment, pinned, widen
 from normfuse.kernels.common.softmax import OnlineSoftmax
+from normfuse.kernels.sm90.attention.pipeline import masking
 from normfuse.kernels.sm90.attention.pipeline.rings import KeyStages
 from normfuse.kernels.sm90.attention.pipeline.tiles import HeadRegisters, HeadTiles
 from normfuse.kernels.sm90.attention.pipeline.wgmma import Wgmma
-from normfuse.kernels.sm90.attention.spec import KEY_TILE, AttentionSpec
+from normfuse.kernels.sm90.attention.scheduler.items import Item
+from normfuse.kernels.sm90.attention.spec import AttentionSpec
 from normfuse.protocol.activation import ActivationChoice
 
 
@@ -70,50 +72,61 @@ class TileAttention:
         self,
         spec: AttentionSpec,
         keys: KeyStages,
-        first_head: Int32,
+        item: Item,
         queries: HeldQueries | SharedRows,
-        initial: Sequence[Fragment] | None = None,
+        u: Sequence[Fragment] | None,
     ) -> None:
-        """`initial`, the queries before their rounding, makes the result include them."""
-        self._spec, self._first_head, self._queries = spec, first_head, queries
-        self._scores = Wgmma(queries.operand, keys.k.operand())
+        """`u` is the queries before their rounding, if they have had one."""
+        self._spec, self._item, self._queries = spec, item, queries
+        self._scores = Wgmma(queries.operand, keys.k.operand(), k=16 * -(-spec.sizes.qk // 16))
         self._values = Wgmma(None, keys.v.transposed())
         self.softmax = [OnlineSoftmax() for _ in range(spec.cta_heads * spec.is_softmax)]
         self._sums = HeadRegisters(spec, Float32)
         self._sums.all.fill(0)
-        # Softmax would rescale a head start, so there it is added at the end, from the queries.
-        self._adds_queries = initial is not None and spec.is_softmax
-        if initial is not None and not spec.is_softmax:
-            for chunk, values in enumerate(initial):
-                self._sums.chunk(chunk).store(values)
+        # The inner residual is a head start, unless the sums are to be scaled or kept.
+        stay_apart = spec.is_softmax or spec.scales_output or spec.keeps_attended
+        self._adds_queries = spec.block.inner_residual and stay_apart
+        if spec.block.inner_residual and not stay_apart:
+            for chunk in range(spec.chunks):
+                self._sums.chunk(chunk).store(u[chunk] if u else queries.read(chunk))
 
-    def add_keys(self, first_slot: Int32, count: Int32, scale: Float32) -> None:
-        dtype = DTYPES[self._spec.dtype]
-        for head in range(self._spec.cta_heads):
-            scores = cute.make_rmem_tensor((2, 2, KEY_TILE // 8), Float32)
+    def add_keys(
+        self, first_slot: Int32, index: Int32, scale: Float32, top: Int32 | int = 0
+    ) -> None:
+        """Adds the item's key tile number `index`, for the query tile `top` rows into it."""
+        spec, item, dtype = self._spec, self._item, DTYPES[self._spec.dtype]
+        if item.sight:
+            hidden = masking.by_queries(item.sight, top, item.tile_number(index))
+        else:
+            hidden = masking.past_the_end(item.key_tile(index, spec.key_tile).length, spec.key_tile)
+        for head in range(spec.cta_heads):
+            scores = cute.make_rmem_tensor((2, 2, spec.key_tile // 8), Float32)
             p = cute.make_rmem_tensor(scores.shape, dtype)
             sums = self._sums.head(head)
             self._scores(scores, self._queries.head(head), first_slot + head, False)
             if self.softmax:
-                unrounded, correction = self.softmax[head].p(scores.load(), scale, count)
+                unrounded, correction = self.softmax[head].p(scores.load(), scale, hidden)
                 p.store(pinned(unrounded.to(dtype)))
                 sums.store(pinned(sums.load() * correction))
                 end_basic_block()
             else:
-                # Keys past the end are zero, and so are their values: they need no mask.
-                for name in activation_branches(self._spec.activations, self._first_head + head):
+                for name in activation_branches(spec.activations, item.place.first_head + head):
                     scores.store(activate(name, scores.load() * scale))
-                p.store(pinned(scores.load().to(dtype)))
+                rounded = pinned(scores.load().to(dtype))
+                # Keys past the end are zero, and so are their values: they need no mask.
+                p.store(pinned(hidden(rounded)) if item.sight else rounded)
             self._values(sums, p, first_slot + head, True)
 
-    def result(self) -> list[Fragment]:
-        for head, softmax in enumerate(self.softmax):
+    def finish(self, out_scale: Float32 | float = 1.0) -> list[Fragment]:
+        """Returns the attention term, with any head start."""
+        for head in range(self._spec.cta_heads):
             sums = self._sums.head(head)
-            sums.store(sums.load() * softmax.normalizer())
-        chunks = []
-        for chunk in range(self._spec.chunks):
-            values = self._sums.chunk(chunk).load()
-            if self._adds_queries:
-                values += self._queries.read(chunk)
-            chunks.append(pinned(values))
-        return chunks
+            factor = self.softmax[head].normalizer() * out_scale if self.softmax else out_scale
+            sums.store(sums.load() * factor)
+        return [self._sums.chunk(chunk).load() for chunk in range(self._spec.chunks)]
+
+    def with_residual(self, finished: Sequence[Fragment]) -> list[Fragment]:
+        return [
+            pinned(values + self._queries.read(chunk) if self._adds_queries else values)
+            for chunk, values in enumerate(finished)
+        ]

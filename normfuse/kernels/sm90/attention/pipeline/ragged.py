@@ -8,6 +8,9 @@ Moving the base address back instead would be simpler, but faults: a clipped loa
 The idea is from Triton's ragged descriptors.
 """
 
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
 import cutlass.cute as cute
 from cutlass import Int32, Int64
 from cutlass.cute.atom import CopyOp
@@ -34,13 +37,25 @@ def describe_rows(
     modes = [(length, pitch), (head_size, 1), (heads, head_stride), (batch, batch_stride)]
     if jagged:
         # `_FAR` steps of this go all the way round, less `_FAR` rows.
-        around = cute.assume(Int64((1 << 64) // _FAR // 2) - pitch, 8)
+        around = cute.assume(
+            Int64((1 << 64) // _FAR // (tensor.element_type.width // 8)) - pitch, 8
+        )
         modes = [(_FAR, pitch), *modes[1:3], (length + 1, pitch), (_FAR + 1, around)]
     if transposed:
         modes[:2], tile = modes[1::-1], tile[::-1]
     shape, stride = zip(*modes, strict=True)
     view = cute.make_tensor(tensor.iterator, cute.make_layout(shape, stride=stride))
     return describe(operation, view, tile, transposed)
+
+
+def describe_each(
+    tensors: NamedTuple, describers: Mapping[str, Callable[[cute.Tensor], Descriptor]]
+) -> tuple[Descriptor | None, ...]:
+    """Returns descriptors in the places of the tensors that TMA moves."""
+    return tuple(
+        describers[name](tensor) if name in describers and tensor is not None else None
+        for name, tensor in tensors._asdict().items()
+    )
 
 
 def rows_copy(

@@ -1,6 +1,7 @@
 """These are tiles of rows in shared memory, as TMA, WGMMA and a warp's fragments each see them."""
 
 from collections.abc import Iterable
+from itertools import islice
 
 import cutlass
 import cutlass.cute as cute
@@ -14,7 +15,7 @@ from normfuse.kernels.gemm.layouts import tile_layout, tile_slots
 from normfuse.kernels.gemm.matrices import read_slot, write_slot
 from normfuse.kernels.sm90.attention.pipeline.ragged import rows_copy
 from normfuse.kernels.sm90.attention.pipeline.wgmma import Operand
-from normfuse.kernels.sm90.attention.scheduler.plan import Span
+from normfuse.kernels.sm90.attention.scheduler.plan import Place, Span
 from normfuse.kernels.sm90.attention.spec import QUERY_TILE, AttentionSpec
 from normfuse.kernels.sm90.matrices import share_with_tma
 from normfuse.kernels.sm90.tma import Descriptor
@@ -41,12 +42,12 @@ class Matrices:
         self, smem: SmemAllocator, dtype: type[cutlass.Numeric], shape: tuple[int, int], count: int
     ) -> None:
         self._dtype, self._shape, self._count = dtype, shape, count
-        self.bytes_each = 2 * shape[0] * shape[1]
+        self.bytes_each = dtype.width // 8 * shape[0] * shape[1]
         self._memory = smem.allocate(count * self.bytes_each, byte_alignment=1024)
 
     def pieces(self, shape: tuple[int, int], transposed: bool = False) -> cute.Tensor:
         """Cuts them smaller: down the rows first, then across the columns, then on to the next."""
-        size = 2 * shape[0] * shape[1]
+        size = self._dtype.width // 8 * shape[0] * shape[1]
         layout = tile_layout(self._dtype, shape, transposed)
         count = self._count * self.bytes_each // size
         return tile_slots(self._memory, self._dtype, layout, count, size)
@@ -63,12 +64,10 @@ class Matrices:
 class HeadTiles(Matrices):
     """Each tile is 64 rows of the CTA's heads, in column chunks. A warp touches only its own 16."""
 
-    def __init__(
-        self, spec: AttentionSpec, smem: SmemAllocator, first_head: Int32, count: int
-    ) -> None:
+    def __init__(self, spec: AttentionSpec, smem: SmemAllocator, count: int) -> None:
         shape = QUERY_TILE, spec.head_size
         super().__init__(smem, DTYPES[spec.dtype], shape, count * spec.cta_heads)
-        self._spec, self._first_head = spec, first_head
+        self._spec = spec
         self.tile_bytes = spec.cta_heads * self.bytes_each
         self._by_tile = self.pieces((QUERY_TILE, spec.chunk_width))
         self._by_warp = self.pieces((ROWS, spec.chunk_width))
@@ -77,10 +76,10 @@ class HeadTiles(Matrices):
         return (tile * self._spec.chunks + chunk) * 4 + cute.arch.warp_idx() % 4
 
     def load(
-        self, tile: Int32, source: Descriptor, span: Span, sequence: Int32, barrier: cute.Pointer
+        self, tile: Int32, source: Descriptor, span: Span, place: Place, barrier: cute.Pointer
     ) -> None:
-        for chunk, head, column in _chunks(self._spec, self._first_head):
-            copy = rows_copy(source, self._by_tile, span, head, sequence)
+        for chunk, head, column in _chunks(self._spec, place.first_head):
+            copy = rows_copy(source, self._by_tile, span, head, place.sequence)
             copy.load((0, column), tile * self._spec.chunks + chunk, barrier)
 
     def read(self, tile: Int32, chunk: int) -> Fragment:
@@ -89,11 +88,11 @@ class HeadTiles(Matrices):
     def write(self, tile: Int32, chunk: int, values: Fragment) -> None:
         write_slot(self._by_warp, self._warp_slot(tile, chunk), values)
 
-    def store(self, tile: Int32, target: Descriptor, span: Span, sequence: Int32) -> None:
+    def store(self, tile: Int32, target: Descriptor, span: Span, place: Place) -> None:
         share_with_tma()
         for rows in _warp_rows(span):
-            for chunk, head, column in _chunks(self._spec, self._first_head):
-                copy = rows_copy(target, self._by_warp, rows, head, sequence)
+            for chunk, head, column in _chunks(self._spec, place.first_head):
+                copy = rows_copy(target, self._by_warp, rows, head, place.sequence)
                 copy.store(self._warp_slot(tile, chunk), (0, column))
 
 
@@ -102,23 +101,30 @@ class StagingSlots:
     TMA.
     """
 
-    def __init__(
-        self, spec: AttentionSpec, smem: SmemAllocator, first_head: Int32, warps: int
-    ) -> None:
-        self._spec, self._first_head, self._warps = spec, first_head, warps
+    def __init__(self, spec: AttentionSpec, smem: SmemAllocator, warps: int) -> None:
+        self._spec, self._warps = spec, warps
         shape = ROWS, spec.chunk_width
         self._slots = Matrices(smem, DTYPES[spec.dtype], shape, warps).pieces(shape)
 
     def store(
-        self, values: "HeadRegisters", target: Descriptor, span: Span, sequence: Int32
+        self,
+        values: "HeadRegisters",
+        target: Descriptor,
+        span: Span,
+        place: Place,
+        left: Int32 | int = 0,
+        zero: Int32 | int = 0,
     ) -> None:
+        """The values start at chunk `left` of their head."""
         slot = opaque(cute.arch.warp_idx() % self._warps)
         for rows in _warp_rows(span):
-            for chunk, head, column in _chunks(self._spec, self._first_head):
+            for chunk, head, column in islice(_chunks(self._spec, place.first_head), values.chunks):
                 wait_for_stores()
-                write_slot(self._slots, slot, values.chunk(chunk).load())
+                write_slot(self._slots, slot, values.chunk(chunk).load(), zero)
                 share_with_tma()
-                rows_copy(target, self._slots, rows, head, sequence).store(slot, (0, column))
+                rows_copy(target, self._slots, rows, head, place.sequence).store(
+                    slot, (0, left + column)
+                )
 
 
 def wait_for_stores() -> None:
@@ -130,13 +136,15 @@ def wait_for_stores() -> None:
 class HeadRegisters:
     """This is a warpgroup's 64 rows of the CTA's heads, by column chunk or by head."""
 
-    def __init__(self, spec: AttentionSpec, dtype: type[cutlass.Numeric]) -> None:
-        self._spec = spec
-        self.all = cute.make_rmem_tensor((2, 2, spec.chunk_width // 8, spec.chunks), dtype)
+    def __init__(self, spec: AttentionSpec, dtype: type[cutlass.Numeric], parts: int = 1) -> None:
+        """It may hold just one of several `parts` of a head's columns."""
+        self._spec, self.chunks = spec, spec.chunks // parts
+        self.all = cute.make_rmem_tensor((2, 2, spec.chunk_width // 8, self.chunks), dtype)
 
     def chunk(self, chunk: int) -> cute.Tensor:
         return self.all[None, None, None, chunk]
 
     def head(self, head: int) -> cute.Tensor:
-        layout = cute.make_layout((2, 2, self._spec.head_size // 8, self._spec.cta_heads))
+        heads = self._spec.cta_heads
+        layout = cute.make_layout((2, 2, self.chunks * self._spec.chunk_width // heads // 8, heads))
         return cute.make_tensor(self.all.iterator, layout)[None, None, None, head]

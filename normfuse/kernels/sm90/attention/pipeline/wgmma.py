@@ -48,8 +48,12 @@ class Wgmma:
         slot: Int32,
         accumulate: bool,
         part: Int32 | int = 0,
+        strip: Int32 | int = 0,
     ) -> None:
-        """`left` is a slot, or the registers. Follow with `warpgroup.wait_group`."""
+        """`left` is the registers, or a slot with several `strip`s of rows.
+
+        Follow with `warpgroup.wait_group`.
+        """
         if self._tCrA is None:
             tCrA = cute.make_tensor(left.iterator, self._a_layout)
         else:
@@ -62,7 +66,8 @@ class Wgmma:
             atom = cute.make_mma_atom(self._instruction)
             atom.set(warpgroup.Field.ACCUMULATE, accumulate or piece > 0)
             tCrB = self._tCrB[None, column, first_piece + piece, slot]
-            cute.gemm(atom, tCrC, tCrA[None, None, piece], cute.append_ones(tCrB, 2), tCrC)
+            operands = (cute.append_ones(each, 2) for each in (tCrA[None, strip, piece], tCrB))
+            cute.gemm(atom, tCrC, *operands, tCrC)
         warpgroup.commit_group()
 
     def __call__(

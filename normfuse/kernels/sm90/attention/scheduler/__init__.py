@@ -1,1 +1,1 @@
-"""The scheduler deals sequences' tiles to the teams of CTAs."""
+"""The scheduler deals sequences' tiles to the CTAs, and leaves out those that the mask hides."""

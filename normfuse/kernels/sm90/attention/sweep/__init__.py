@@ -1,0 +1,1 @@
+"""This is the backward of the bare attention, for any keys, masks and head sizes."""
