@@ -52,10 +52,11 @@ def empty_with_tma_rows(
     rows: int, columns: int, like: Tensor, dtype: torch.dtype | None = None
 ) -> Tensor:
     dtype = dtype or like.dtype
-    pitch = columns
-    if columns * dtype.itemsize % 16:
-        pitch += -columns % (32 // dtype.itemsize)  # Whole sectors of L2 take fewer requests.
-    return like.new_empty_strided((rows, columns), (pitch, 1), dtype=dtype)
+    if not columns * dtype.itemsize % 16:
+        return like.new_empty_strided((rows, columns), (columns, 1), dtype=dtype)
+    pitch = columns + -columns % (32 // dtype.itemsize)  # Whole sectors of L2 take fewer requests.
+    # The last row is padded too, for `cp.async`. In place, the result is no view.
+    return like.new_empty((rows, pitch), dtype=dtype).as_strided_((rows, columns), (pitch, 1))
 
 
 def with_tma_rows(matrix: Tensor) -> Tensor:

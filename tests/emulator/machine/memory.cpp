@@ -122,7 +122,8 @@ static Behaviour asynchronous_load(const Instruction& it) {
                 require(taken <= size, "cp.async takes more than it copies");
                 u8* target = warp.block->written(warp.address(it.operands[0], l), size, warp.index);
                 u64 address = warp.address(it.operands[1], l);
-                u8* source = taken ? warp.block->launch->global(address, taken, size) : target;
+                // Like memcheck, it wants all of a piece inside the tensor, if any of it is taken.
+                u8* source = taken ? warp.block->launch->global(address, size, size) : target;
                 std::memset(target, POISON, size);
                 auto land = [=] { std::memset(target, 0, size), std::memmove(target, source, taken); };
                 warp.copies[l].open.push_back({{}, land});
