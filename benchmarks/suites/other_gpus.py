@@ -9,7 +9,7 @@ from unittest import mock
 from benchmarks.case import ADS_ROWS, ADS_SHAPES, HAS_QUACK, Case, Target, randn, speedup, within
 from benchmarks.suites import linear_norm, norm_linear, norms, training
 from normfuse.launch import untried
-from normfuse.tools.forcing import fusing_everything
+from normfuse.tools.forcing import AllFused
 
 _QUACK_S_SHAPES = *((ADS_ROWS, width, width) for width in (256, 512, 1024)), (16384, 4096, 4096)
 
@@ -22,9 +22,11 @@ def _as_on_sm_80():
 
 def _ported(contender):
     """It plans again in each call, which the timer's backlog hides."""
+    with _as_on_sm_80():
+        all_fused = AllFused(partial(contender, 0))
 
     def run(call):
-        with _as_on_sm_80(), fusing_everything(partial(contender, call)):
+        with _as_on_sm_80(), all_fused.applied():
             return contender(call)
 
     return run

@@ -17,7 +17,7 @@ from normfuse.ops.linear_norm_linear import linear_norm_linear
 from normfuse.ops.norm_linear import norm_linear
 from normfuse.ops.norms import layer_norm, rms_norm
 from normfuse.tools.eager import Arguments
-from normfuse.tools.forcing import fusing_everything
+from normfuse.tools.forcing import AllFused
 from normfuse.tools.table import Table
 from normfuse.tools.workload import Accuracy, Workload
 
@@ -72,9 +72,10 @@ def _rows_of(op: Callable[..., object], arguments: Arguments) -> Iterator[Row]:
         return Row(name, route, times["ours"], times["eager"], accuracy)
 
     yield row(op.__name__, workload.explanation.route)
-    with fusing_everything(lambda: workload.run(workload.op)) as changes_kernels:
-        forced = [row(f"{op.__name__}, all fused", "fused")] if changes_kernels else []
-    yield from forced
+    if (all_fused := AllFused(lambda: workload.run(workload.op))).changes_kernels:
+        with all_fused.applied():
+            forced = row(f"{op.__name__}, all fused", "fused")
+        yield forced
 
 
 def _calls(device: torch.device) -> Iterator[tuple[Callable[..., object], Arguments]]:
