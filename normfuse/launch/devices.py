@@ -38,7 +38,7 @@ def named_architecture() -> str | None:
         raise ValueError(f"NORMFUSE_ARCH is {name!r}; allowed: {', '.join(PORTABLE)}")
     if name and not untried.is_allowed():
         raise ValueError(
-            f"NORMFUSE_ARCH is {name!r}, whose kernels have not been tested on a GPU; unset it"
+            f"NORMFUSE_ARCH is {name!r}, whose kernels are not fully tested yet; unset it"
         )
     return name or None
 

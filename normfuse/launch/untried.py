@@ -1,4 +1,4 @@
-"""No op routes to a kernel that has yet to pass its tests on a GPU, unless a test asks for it.
+"""No op routes to a kernel that has yet to prove itself on a GPU, unless a test asks for it.
 
 These are the GEMM for few rows, the activations' backward, and all that is for other GPUs.
 """

@@ -111,7 +111,7 @@ def test_on_another_gpu_it_keeps_that_gpu_s_target_and_its_own_tunings():
     ("capability", "tries", "is_served"),
     [((8, 0), False, False), ((8, 0), True, True), ((12, 0), True, True), ((7, 5), True, False)],
 )
-def test_users_get_no_kernel_that_no_gpu_has_run(capability, tries, is_served, monkeypatch):
+def test_users_get_no_untried_kernel(capability, tries, is_served, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "This card")
     with untried.allowed() if tries else nullcontext():
@@ -120,7 +120,7 @@ def test_users_get_no_kernel_that_no_gpu_has_run(capability, tries, is_served, m
 
 
 @pytest.mark.parametrize(
-    ("name", "words"), [("sm_75", "allowed: sm_80, sm_86"), ("sm_80", "not been tested on a GPU")]
+    ("name", "words"), [("sm_75", "allowed: sm_80, sm_86"), ("sm_80", "not fully tested")]
 )
 def test_a_setting_that_cannot_be_followed_is_named(name, words, monkeypatch):
     monkeypatch.setenv("NORMFUSE_ARCH", name)
