@@ -4,7 +4,7 @@ Either norm and either residual may be missing.
 """
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch.fx import Node
 
@@ -96,8 +96,9 @@ def _products(node: Node, u: Node) -> list[Node]:
     return found
 
 
-def _source(node: Any) -> Any:
-    return nodes.origin(node, nodes.passes_on)
+def _source(node: Node) -> Node:
+    source: Node = nodes.origin(node, nodes.passes_on)
+    return source
 
 
 def _sum_of(value: Node, residual: Node) -> Node | None:

@@ -1,7 +1,5 @@
 """Recognises a causal mask, in the spellings that build their triangle inside the graph."""
 
-from typing import Any
-
 import torch
 from torch.fx import Node
 
@@ -11,7 +9,7 @@ from normfuse.compiler.graph.nodes import arguments, either_way, example, name, 
 
 def before_triangle(node: Node, fill: float) -> Node | None:
     """Returns the matrices that `node` repeats, with `fill` above their diagonals."""
-    masked: list[tuple[Any, Any, bool]] = []
+    masked: list[tuple[Node, Node, bool]] = []
     if name(node) == "masked_fill":
         given = arguments(node, "input", "mask", "value")
         masked = [(given.input, given.mask, False)] if given and number(given.value) == fill else []
@@ -26,7 +24,7 @@ def before_triangle(node: Node, fill: float) -> Node | None:
         is_whole = nodes.same_sizes(example(values).shape, shape)
         is_matrix = nodes.same_sizes(example(mask).shape, shape[-2:])
         if is_whole and is_matrix and _is_triangle(mask, is_lower):
-            return values  # type: ignore[no-any-return]
+            return values
     return None
 
 

@@ -136,7 +136,7 @@ def _clamped(value: Int32 | Int64, most: Int32) -> Int32:
 
 
 class Planner:
-    """Any indices are safe: all are clamped, and the queries' offsets never decrease."""
+    """No index can do harm: all are clamped, and the queries' offsets never decrease."""
 
     def __init__(self) -> None:
         self._smem = SmemAllocator()
