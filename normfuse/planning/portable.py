@@ -26,13 +26,14 @@ def tilings(problem: Problem, gpu: Hardware) -> list[GemmConfig]:
 
 def address_registers(problem: Problem) -> int:
     """Without TMA, a thread works out the addresses of a program's input tiles itself."""
-    return 4 * problem.input_bytes
+    return 12 + 4 * problem.input_bytes if problem.input_bytes else 0
 
 
 def _tiles(problem: Problem) -> Iterator[GemmConfig]:
     # Wider ones spill: backward keeps an input in registers, and a scan keeps its sums.
     widest_short = 192 if problem.backward or problem.input_bytes or problem.scan else 256
-    widest_tall = 96 if problem.backward and problem.input_bytes > 4 else 128
+    reads_elements = problem.input_bytes and problem.widths[0] % 8
+    widest_tall = 96 if reads_elements or (problem.backward and problem.input_bytes > 4) else 128
     for tile_m, pingpong in ((256, False), (128, True), (128, False), (64, True)):
         is_tall = tile_m == (128 if pingpong else 256)
         for tile_n in range(32, 1 + (widest_tall if is_tall else widest_short), 32):

@@ -32,7 +32,8 @@ def with_large_tiles():
 
 COVERED = [
     *with_large_tiles(),
-    *itertools.starmap(cover.other_layout, itertools.product((1000, 1001), (True, False))),
+    *(cover.other_layout(1000, is_transposed) for is_transposed in (True, False)),
+    *(cover.forward_epilogue(262144, 1024, 1001, each, None) for each in ("residual", "fp32")),
     *itertools.chain.from_iterable(map(cover.rowwise_kernels, (100, 1001, 8192))),
     cover.unfold(),
     cover.activation_backward("geglu", 264),
