@@ -11,7 +11,7 @@ from normfuse.launch import untried
 from normfuse.launch.driver import hardware_of_stream
 from normfuse.planning.hardware import H100, H200, TYPICAL, Hardware
 from normfuse.planning.tuned import cached_until_plans_change
-from normfuse.protocol.platform import HOPPER, PORTABLE
+from normfuse.protocol.platform import HOPPER, PORTABLE, Platform
 
 IMAGINED_H100, IMAGINED_H200 = torch.device("cuda", 127), torch.device("cuda", 126)
 IMAGINED = {IMAGINED_H100.index: H100, IMAGINED_H200.index: H200}
@@ -52,6 +52,11 @@ def _architecture_of(device: torch.device) -> str | None:
         return None
     own, served = f"sm_{major}{minor}", PORTABLE if untried.is_allowed() else ()
     return named_architecture() or (own if own in (HOPPER.architecture, *served) else None)
+
+
+@cached_until_plans_change
+def platform_of(device_index: int) -> Platform:
+    return hardware_of(device_index).platform
 
 
 @cached_until_plans_change

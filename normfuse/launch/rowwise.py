@@ -22,7 +22,7 @@ from normfuse.kernels.rowwise.tensors import (
     NormForwardTensors,
     UnfoldTensors,
 )
-from normfuse.launch.devices import hardware_of
+from normfuse.launch.devices import hardware_of, platform_of
 from normfuse.launch.layout import dtype_name, empty_with_tma_rows, has_tma_rows
 from normfuse.launch.start import launch
 from normfuse.protocol.activation import ActivationChoice
@@ -132,7 +132,7 @@ def activation_backward(
 
 
 def _platform(tensor: Tensor) -> Platform:
-    return hardware_of(tensor.get_device()).platform
+    return platform_of(tensor.get_device())
 
 
 def _vector(width: int) -> int:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from normfuse.kernels.gemm.spec import CONSUMER_WARPS, WARP_ROWS, sums_each_tile, tile_warps
 from normfuse.kernels.rowwise.spec import FinishSumsSpec
-from normfuse.launch.devices import hardware_of
+from normfuse.launch.devices import hardware_of, platform_of
 from normfuse.launch.gemm import launch_gemm
 from normfuse.launch.start import launch
 from normfuse.protocol.config import GemmConfig
@@ -53,7 +53,7 @@ def finish_sums(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
         else:
             output.zero_()
     if sums:
-        platform = hardware_of(sums[0].get_device()).platform
+        platform = platform_of(sums[0].get_device())
         kernel = jit.kernel(FinishSumsSpec(len(sums), platform))
         launch(kernel, workspaces[0], tuple(workspaces), tuple(sums))
 

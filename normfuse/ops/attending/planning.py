@@ -5,7 +5,7 @@ import torch
 from normfuse.kernels.sm90.attention.spec import CTA_WIDTH, HEAD_SIZES, MAX_NORMED_WIDTH
 from normfuse.launch.attention_inputs import AttentionCall
 from normfuse.launch.attention_saved import SavedLayout
-from normfuse.launch.devices import hardware_of, name_of, reason_for_torch
+from normfuse.launch.devices import name_of, platform_of, reason_for_torch
 from normfuse.launch.layout import DTYPE_NAMES
 from normfuse.ops.attending import by_cudnn
 from normfuse.ops.steps import routing
@@ -36,7 +36,7 @@ def _unfused_plan(call: AttentionCall, dtype: torch.dtype) -> Explanation[Attent
     heads = q.shape[-2]
     if reason := reason_for_torch(q.device, dtype, heads * sizes.qk if block.has_norms else 0):
         return Explanation("torch", reason)
-    if not (platform := hardware_of(q.device.index).platform).is_hopper:
+    if not (platform := platform_of(q.device.index)).is_hopper:
         return Explanation("torch", f"attention has no kernel for {platform.architecture}")
     if misfit := _misfit(call):
         takes = f"multiples of 8 up to {max(HEAD_SIZES)}"
