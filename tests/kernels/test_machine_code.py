@@ -61,6 +61,7 @@ def test_spills_do_fail_the_build():
 
 
 def test_yields_change_only_scheduling_hints_and_can_be_switched_off(monkeypatch):
+    monkeypatch.setattr(type(compiling.toolchain()), "is_checked", True)  # A newer one is not.
     spec = linear_norm_spec(64, 128, GemmConfig(), norm="layer")
     edited = compiling.compile_object(spec)
     monkeypatch.setenv("NORMFUSE_EDIT_SASS", "0")

@@ -141,10 +141,12 @@ def test_the_key_follows_the_spec_the_source_and_the_dsl(monkeypatch):
 
 
 def test_the_key_follows_the_toolchain_and_the_switch_for_edits(monkeypatch):
-    spec, loaded = linear_norm_spec(64, 128, GemmConfig()), compiling.toolchain()
+    spec = linear_norm_spec(64, 128, GemmConfig())
+    checked = compiling.toolchain()._replace(dsl="4.8.1", cuda="13.4")  # Whichever is installed.
+    monkeypatch.setattr(compiling, "toolchain", lambda: checked)
     keys = [jit.cache_key(spec)]
     assert compiling.edits_machine_code()
-    for other in (loaded._replace(cuda="12.9"), loaded._replace(dsl="4.8.2")):
+    for other in (checked._replace(cuda="12.9"), checked._replace(dsl="4.8.2")):
         with monkeypatch.context() as changed:
             changed.setattr(compiling, "toolchain", lambda other=other: other)
             keys.append(jit.cache_key(spec))
