@@ -140,6 +140,26 @@ static Behaviour halves(const Instruction& it) {
     return {};
 }
 
+// It rounds to the nearest even code, and saturates.
+static u8 narrow_fp8(float value, bool is_e5m2) {
+    if (value != value) return 0x7F;
+    int bits = is_e5m2 ? 2 : 3, least = is_e5m2 ? -14 : -6;
+    float size = std::min(std::fabs(value), is_e5m2 ? 57344.f : 448.f);
+    int exponent = std::max(std::ilogb(size), least);
+    int steps = std::nearbyint(std::ldexp(size, bits - exponent));
+    return std::signbit(value) << 7 | (((exponent - least) << bits) + steps);
+}
+
+static Behaviour fp8_conversion(const Instruction& it) {
+    using T = u32;
+    bool e5 = it.has("e5m2x2");
+    auto from = it.words.back();
+    DEFINE(from == "f32" && it.has("satfinite"), narrow_fp8(as<float>(a), e5) << 8 | narrow_fp8(as<float>(b), e5));
+    DEFINE(from[0] == 'e' && it.has("f16x2"),
+           u32(narrow(widen_fp8(a >> 8, e5), false)) << 16 | narrow(widen_fp8(a, e5), false));
+    return {};
+}
+
 template <class T> static Behaviour conversion(const Instruction& it) {
     auto to = it.words[it.words.size() - 2], from = it.words.back();
     bool bf = to[0] == 'b';
@@ -186,6 +206,7 @@ Behaviour arithmetic(const Instruction& it) {
     if (it.operands.size() < 2) return {};
     if (it.is("mov") && it.operands[0].size() != it.operands[1].size()) return repacking(it);
     if (auto found = bitwise(it)) return found;
+    if (it.has("e4m3x2") || it.has("e5m2x2")) return fp8_conversion(it);
     if (type == "f32") return it.is("cvt") ? conversion<float>(it) : floating(it);
     if (type.find("f16") != type.npos) return it.is("cvt") ? conversion<u16>(it) : halves(it);
     if (type[0] == 'b') type[0] = 'u';

@@ -142,6 +142,11 @@ inline u16 narrow(float value, bool is_bf16) {
     if (!is_bf16) return std::bit_cast<u16>(_Float16(value));
     return value != value ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
 }
+inline float widen_fp8(u8 bits, bool is_e5m2) {
+    if (is_e5m2) return widen(bits << 8, false);
+    // As fp16, its exponent's bias is 8 too large.
+    return (bits & 0x7F) == 0x7F ? as<float>(0x7FFFFFFFu) : 256 * widen((bits & 0x80) << 8 | (bits & 0x7F) << 7, false);
+}
 inline u32 swizzled(u32 address, u32 span) { return address ^ (address >> 7 & (span / 16 - 1)) << 4; }
 
 // Each returns nothing for an instruction that is not of its kind.
