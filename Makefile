@@ -20,6 +20,7 @@ test-all: test
 # Dynamo's graphs, symbolic sizes and the dispatcher's rules for autograd change between releases.
 test-oldest-torch: $(OLDEST)/.ready
 	$(OLDEST)/bin/python $(PYTEST) tests/compiler/test_backend*.py tests/compat \
+		tests/ops/functions/test_fp8.py \
 		tests/ops/dispatch/test_torch_integration.py::test_a_step_is_the_same_through_the_dispatcher_and_around_it
 	$(OLDEST)/bin/python $(PYTEST) tests/ops/dispatch/test_torch_integration.py -m "not gpu" \
 		-k "(opcheck or compiled) and (attention or gdpa)"

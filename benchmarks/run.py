@@ -28,6 +28,7 @@ SUITES = (
     "draws",
     "tilings",
     "other_gpus",
+    "fp8",
 )
 
 _FIRST_CALL = """

@@ -13,7 +13,8 @@ from normfuse.planning.hardware import H100
 from normfuse.protocol.platform import PORTABLE
 from normfuse.runtime import jit
 
-pytest.register_assert_rewrite("tests.support.harness", "tests.support.programs.function_checks")
+pytest.register_assert_rewrite("tests.support.harness", "tests.support.fp8")
+pytest.register_assert_rewrite("tests.support.programs.function_checks")
 
 from tests.emulator import emulating  # noqa: E402
 from tests.support import architectures, harness  # noqa: E402
@@ -55,6 +56,17 @@ def pytest_runtest_setup(item):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     """Runs a test on the torch route and on the kernels."""
+    return request.param
+
+
+_ON_A_GPU = pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.sanitize])
+
+
+@pytest.fixture(params=[pytest.param("cpu", marks=pytest.mark.slow, id="emulated"), _ON_A_GPU])
+def place(request, monkeypatch):
+    """Runs a small test on the kernels: on the emulator, and on a GPU."""
+    if request.param == "cpu":
+        emulating.emulate(monkeypatch, sms=6)
     return request.param
 
 

@@ -322,6 +322,13 @@ def cudnn_attention_backward(
     return gradients
 
 
+def unscaled_fp8_product(x: Tensor, weight: Tensor, fast_accum: bool) -> Tensor:
+    one = torch.ones((), dtype=torch.float32, device=x.device)
+    return torch._scaled_mm(
+        x, weight.T, one, one, out_dtype=torch.float32, use_fast_accum=fast_accum
+    )
+
+
 def graph_breaks() -> list[tuple[str, list[FrameSummary]]]:
     """Returns the reason and the user's stack for each break since Dynamo was last reset."""
     from torch._dynamo.utils import graph_break_reasons

@@ -12,6 +12,7 @@ from normfuse.launch.driver import hardware_of_stream
 from normfuse.planning.hardware import H100, H200, TYPICAL, Hardware
 from normfuse.planning.tuned import cached_until_plans_change
 from normfuse.protocol.platform import HOPPER, PORTABLE, Platform
+from normfuse.reference.saturation import FP8_DTYPES
 
 IMAGINED_H100, IMAGINED_H200 = torch.device("cuda", 127), torch.device("cuda", 126)
 IMAGINED = {IMAGINED_H100.index: H100, IMAGINED_H200.index: H200}
@@ -82,7 +83,7 @@ def reason_for_torch(device: torch.device, dtype: torch.dtype, norm_width: int =
         return f"the tensors are on {device.type}, and the kernels need a Hopper GPU"
     if not (architecture := _architecture_of(device)):
         return f"{torch.cuda.get_device_name(device)} is not a Hopper GPU"
-    if dtype not in (torch.bfloat16, torch.float16):
+    if dtype not in (torch.bfloat16, torch.float16, *FP8_DTYPES):
         return f"the input is {dtype}, and the kernels take torch.bfloat16 or torch.float16"
     if norm_width > (widest := widest_norm(architecture)):
         return f"the norm is {norm_width} wide, and the kernels reach {widest}"

@@ -44,6 +44,7 @@ def launch_gemm(
     weights: Sequence[Tensor],
     arguments: Sequence[Sequence[object]],
     key: str = "",
+    fast_accum: bool = False,
 ) -> None:
     """Runs `fusion` on `x @ weight.T`, with one `fusion.Arguments` for each weight or pair.
 
@@ -64,7 +65,7 @@ def launch_gemm(
     description = _Description(DTYPE_NAMES[x.dtype], ks, segments, x_transposed, weight_transposed)
 
     gpu = hardware_of(x.get_device())
-    prepared = _prepare(fusion, config, description, gpu, key)  # type: ignore[arg-type]
+    prepared = _prepare(fusion, config, description, gpu, key, fast_accum)  # type: ignore[arg-type]
     mailboxes = None
     if prepared.mailbox_words:
         mailboxes = x.new_zeros(prepared.mailbox_words, dtype=torch.int64)
@@ -79,11 +80,16 @@ def operands_of(fusion: Fusion, **values: Tensor | float | None) -> Sequence[obj
 
 @functools.cache
 def _prepare(
-    fusion: Fusion, config: GemmConfig, description: _Description, gpu: Hardware, key: str
+    fusion: Fusion,
+    config: GemmConfig,
+    description: _Description,
+    gpu: Hardware,
+    key: str,
+    fast_accum: bool,
 ) -> _Prepared:
     watchdog = jit.watchdog_requested()
     kind = Sm90GemmSpec if gpu.platform.is_hopper else Sm80GemmSpec
-    spec = kind(fusion, config, *description, watchdog, key, gpu.platform)
+    spec = kind(fusion, config, *description, watchdog, key, gpu.platform, fast_accum)
     clusters = spec.clusters(gpu.capacity(config.cluster_size))
     mailbox_words = spec.mailbox_words(clusters) if spec.exchange == "grid" else 0
     return _Prepared(jit.kernel(spec), clusters, mailbox_words)

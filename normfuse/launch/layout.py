@@ -13,6 +13,7 @@ from normfuse.reference.norms import rstd_and_mean, statistics_dtype
 DTYPE_NAMES = {torch.bfloat16: "bfloat16", torch.float16: "float16", torch.float32: "float32"}
 DTYPE_NAMES |= {torch.int32: "int32", torch.int64: "int64"}
 DTYPE_NAMES |= {torch.bool: "bool", torch.int8: "int8", torch.uint8: "uint8"}
+DTYPE_NAMES |= {torch.float8_e4m3fn: "float8_e4m3fn", torch.float8_e5m2: "float8_e5m2"}
 
 
 def as_rows(tensor: Tensor) -> Tensor:

@@ -24,6 +24,7 @@ def launch_with_sums(
     weights: Sequence[Tensor],
     arguments: Sequence[Sequence[object]],
     key: str = "",
+    fast_accum: bool = False,
 ) -> None:
     """Does what `launch_gemm` does, given the finished sums' tensors in place of workspaces."""
     (first, *others), (x, *_) = map(list, arguments), xs
@@ -39,7 +40,7 @@ def launch_with_sums(
             continue
         first[index] = workspace
         pending.append((workspace, output))
-    launch_gemm(fusion, config, xs, weights, [first, *others], key)
+    launch_gemm(fusion, config, xs, weights, [first, *others], key, fast_accum)
     finish_sums(pending)
 
 

@@ -1,6 +1,6 @@
 """No op routes to a kernel that has yet to prove itself on a GPU, unless a test asks for it.
 
-These are the GEMM for few rows, the activations' backward, and all that is for other GPUs.
+These are the GEMM for few rows, the activations' backward, FP8, and all for other GPUs.
 """
 
 from collections.abc import Iterator

@@ -16,6 +16,7 @@ from normfuse.ops.dispatch.records import tensors_in
 from normfuse.ops.dispatch.registration import RegisteredOp, needs_grad, without_autocast
 from normfuse.ops.functions.calling import call_function, check_call, explain_function
 from normfuse.ops.steps import routing
+from normfuse.ops.steps.fp8_operands import product_dtype
 from normfuse.ops.steps.gemm_arguments import (
     GemmArguments,
     GivenOperand,
@@ -30,6 +31,7 @@ from normfuse.protocol.config import GemmConfig
 from normfuse.protocol.fusion import Fusion
 from normfuse.protocol.kinds import OutputKind, RandomBitsKind
 from normfuse.reference.random_bits import random_bits
+from normfuse.reference.saturation import saturating_casts
 
 
 def gemm(
@@ -38,21 +40,24 @@ def gemm(
     *,
     fusion: Callable[..., object] | Fusion,
     config: GemmConfig | None = None,
+    fast_accum: bool = False,
     **arguments: object,
 ) -> Any:
     """Computes `x @ weight.T`, finished in registers by `fusion`.
 
     Args:
-        x: `[..., K]`.
+        x: `[..., K]`. It may be in FP8, beside weights in `float8_e4m3fn`. The product is then the
+            unscaled sum in fp32.
         weight: `[N, K]` in either memory layout, or a tuple of such weights of any widths. A paired
             fusion takes two of one shape.
         fusion: a PyTorch function, or an instance of a `normfuse.fusion.Fusion`. With a function
             the call means `fusion(F.linear(x, weight), **arguments)`, where a tuple of weights
             gives a tuple of products.
         config: pins the kernel's tiling, and with it the fused route.
+        fast_accum: lets the tensor cores sum FP8 products over all of K in their own, fewer bits.
         arguments: the function's keywords, or those of `fusion.Arguments` by name. A `Fusion`'s
             outputs are allocated here: pass `True` to ask for an optional one, or a dtype to have a
-            tile in other than that of `x`.
+            tile in other than that of `x`, which for FP8 counts as `bfloat16`.
 
     Returns:
         What the function returns. For a `Fusion` it is the output, or a tuple of the outputs in the
@@ -60,18 +65,21 @@ def gemm(
         a tuple too.
     """
     if _is_function(fusion):
-        return call_function(check_call(x, weight, fusion, arguments, config))
-    checked = check_gemm(x, weight, fusion, arguments, config)
+        return call_function(check_call(x, weight, fusion, arguments, config, fast_accum))
+    checked = check_gemm(x, weight, fusion, arguments, config, fast_accum)
     if needs_grad(checked):
         _require_reference(fusion, "an input needs a gradient")  # type: ignore[arg-type]
     return _arranged(checked, weight, _op(checked))
 
 
-def gemm_by_reference(x: Tensor, weight: Weights, *, fusion: Fusion, **arguments: object) -> object:
+def gemm_by_reference(
+    x: Tensor, weight: Weights, *, fusion: Fusion, fast_accum: bool = False, **arguments: object
+) -> object:
     """Computes the same in plain, differentiable PyTorch."""
     if _is_function(fusion):
-        return check_call(x, weight, fusion, arguments, None).run()
-    checked = check_gemm(x, weight, fusion, arguments, None)
+        with saturating_casts():
+            return check_call(x, weight, fusion, arguments, None, fast_accum).run()
+    checked = check_gemm(x, weight, fusion, arguments, None, fast_accum)
     _require_reference(fusion, "there is nothing else to compare with")
     return _arranged(checked, weight, _in_torch(checked, fusion))
 
@@ -95,7 +103,7 @@ def _require_reference(fusion: Fusion, reason: str) -> None:
 
 
 def _explain(given: SimpleNamespace) -> Explanation[GemmConfig]:
-    arguments = given.x, given.weight, given.fusion, given.arguments, given.config
+    arguments = given.x, given.weight, given.fusion, given.arguments, given.config, given.fast_accum
     if _is_function(given.fusion):
         return explain_function(check_call(*arguments))
     return _plan(check_gemm(*arguments))
@@ -138,12 +146,13 @@ def _in_kernel(
 
     values = [list(map(for_kernel, segment.operands)) for segment in arguments.segments()]
     key = registry.full_key(arguments.fusion)
-    launch_with_sums(fusion, config, [as_rows(arguments.x)], arguments.weights, values, key)
+    xs = [as_rows(arguments.x)]
+    launch_with_sums(fusion, config, xs, arguments.weights, values, key, arguments.fast_accum)
 
 
 def _in_torch(arguments: GemmArguments, fusion: Fusion) -> list[Tensor]:
-    x, outputs = as_rows(arguments.x), []
-    with without_autocast(x.device):
+    x, outputs = as_rows(arguments.x).to(product_dtype(arguments.x)), []
+    with without_autocast(x.device), saturating_casts():
         for segment in arguments.segments():
             outputs += _referenced(x, fusion, segment)
     return outputs
@@ -151,7 +160,7 @@ def _in_torch(arguments: GemmArguments, fusion: Fusion) -> list[Tensor]:
 
 def _referenced(x: Tensor, fusion: Fusion, segment: GivenSegment) -> list[Tensor]:
     method = f"{type(fusion).__name__}.reference"
-    first, *second = segment.weights
+    first, *second = (weight.to(x.dtype) for weight in segment.weights)
 
     def for_reference(operand: GivenOperand) -> object:
         if operand.kind is RandomBitsKind and isinstance(operand.value, Tensor):

@@ -6,11 +6,11 @@ Those for programs were fitted to whole kernels' times on an H100.
 
 import math
 
-from normfuse.kernels.gemm.spec import tile_warps
+from normfuse.kernels.gemm.spec import promoted_width, tile_warps
 from normfuse.kernels.sm90.few_rows.spec import STAGE_BYTES, Division
 from normfuse.planning.hardware import Hardware
 from normfuse.planning.problem import Problem, Unfused
-from normfuse.protocol.config import MAX_CLUSTER_SIZE, TILE_K, FewRowsConfig, GemmConfig
+from normfuse.protocol.config import MAX_CLUSTER_SIZE, STEP_BYTES, TILE_K, FewRowsConfig, GemmConfig
 
 _SM_INTAKE_BYTES_PER_CYCLE = 61
 _PORTABLE_INTAKE_BYTES_PER_CYCLE = 32
@@ -18,6 +18,8 @@ _SHARED_BYTES_PER_CYCLE = 128
 _STEP_LATENCY_CYCLES = 290
 _SCANNED_STEP_LATENCY_CYCLES = 480
 _LOAD_LATENCY_CYCLES = 1400
+_DRAIN_CYCLES = 130  # A guess at the wait for a group's last WGMMA.
+_PROMOTION_SLOWDOWN = 1.15  # It is `_scaled_mm`'s on an H200.
 _RESIDENT_WEIGHT_BYTES = 128 * 1024
 _L2_BYTES = 36 << 20
 _ACHIEVED_BANDWIDTH = 0.86
@@ -37,7 +39,8 @@ def fused_time(problem: Problem, config: GemmConfig, gpu: Hardware) -> float:
     column_blocks = problem.column_tiles(config) // config.cluster_n
     turns, exchange = _turns(problem, config, gpu), problem.exchange(config)
 
-    main_loop = _ceil_div(problem.k, TILE_K) * _step_cycles(problem, config, column_blocks, gpu)
+    steps = _ceil_div(problem.k_bytes, STEP_BYTES)
+    main_loop = steps * _step_cycles(problem, config, column_blocks, gpu)
     epilogue = _epilogue_cycles(problem, config)
     if config.pingpong:
         # Beside the other warpgroup's K loop an epilogue is slower, and slows that loop a little.
@@ -49,14 +52,14 @@ def fused_time(problem: Problem, config: GemmConfig, gpu: Hardware) -> float:
         cycles = turns * (main_loop + exposed) + epilogue - exposed
 
     traffic = _fused_bytes(problem)
-    overflow = 2 * problem.k * problem.weight_rows - _L2_BYTES
+    overflow = problem.k_bytes * problem.weight_rows - _L2_BYTES
     if exchange and overflow > 0:  # Every turn sweeps the whole weight, and waits for DRAM.
         traffic += turns * overflow
         cycles *= 1.12
     memory = streaming_time(traffic, gpu)
     fits_cluster = problem.column_tiles(config) <= MAX_CLUSTER_SIZE
     is_crowded = problem.instructions or (problem.backward and fits_cluster)
-    if exchange == "grid" and is_crowded and problem.k <= 1024:
+    if exchange == "grid" and is_crowded and problem.k_bytes <= 2048:
         cycles *= 1.13  # Input tiles crowd L2, and so short a K loop cannot hide the mailboxes.
     if exchange == "grid" and problem.instructions:
         cycles *= _mailbox_slowdown(problem, config)
@@ -94,7 +97,7 @@ def _helper_time(problem: Problem, config: GemmConfig, gpu: Hardware) -> float:
     if problem.padded:  # The weights are still copied, and rows with gaps cross memory more slowly.
         nbytes = problem.k * (6 * problem.weight_rows + problem.rows)
         helpers += _HELPER_LAUNCH * problem.weight_count + streaming_time(nbytes, gpu)
-    elif problem.k % 8:  # The operands are copied to rows that TMA can address.
+    elif problem.k_bytes % 16:  # The operands are copied to rows that TMA can address.
         helpers += 2 * _HELPER_LAUNCH + 3 * streaming_time(_operand_bytes(problem), gpu)
     return helpers
 
@@ -144,16 +147,19 @@ def _mailbox_slowdown(problem: Problem, config: GemmConfig) -> float:
     """Peers wait for a ragged tile's masks, and ping-pong suffers most from a crowded L2."""
     is_ragged = bool(problem.widths[0] % config.tile_n)
     is_crowded = problem.input_bytes + problem.output_bytes >= 10
-    is_crowded |= 2 * problem.k * problem.weight_rows > 2 * _L2_BYTES // 3
+    is_crowded |= problem.k_bytes * problem.weight_rows > 2 * _L2_BYTES // 3
     is_crowded &= config.pingpong and not problem.sums_columns
     return (1 + 0.04 * is_ragged) * (1 + 0.08 * is_crowded)
 
 
-def cublas_time(problem: Problem, gpu: Hardware) -> float:
+def cublas_time(problem: Problem, gpu: Hardware, product_item_bytes: int = 2) -> float:
     alignment = math.gcd(8, problem.k, *problem.widths)
+    if problem.operand_bytes == 1 and math.gcd(16, problem.k, *problem.widths) < 16:
+        alignment = 1  # `_scaled_mm` refuses it, so the operands are widened.
     efficiency, streaming_efficiency = _CUBLAS_EFFICIENCY[alignment]
     rate = gpu.capacity(1) * gpu.multiply_adds_per_cycle * gpu.cycles_per_microsecond * efficiency
-    product_bytes = 2 * problem.rows * problem.weight_rows
+    rate *= 2 / problem.operand_bytes / (_PROMOTION_SLOWDOWN if problem.promotes else 1)
+    product_bytes = product_item_bytes * problem.rows * problem.weight_rows
     arithmetic = problem.rows * problem.k * problem.weight_rows / rate
     time = _overlapped(
         arithmetic,
@@ -190,13 +196,17 @@ def _step_cycles(problem: Problem, config: GemmConfig, column_blocks: int, gpu: 
     multiply = config.tile_m * config.tile_n * TILE_K / gpu.multiply_adds_per_cycle
     resident = (
         column_blocks == config.cluster_m == 1
-        and 2 * problem.k * config.tile_n <= _RESIDENT_WEIGHT_BYTES - 20_000 * problem.input_bytes
+        and problem.k_bytes * config.tile_n <= _RESIDENT_WEIGHT_BYTES - 20_000 * problem.input_bytes
     )
     weight_rows = 0 if resident else config.tile_n
-    intake = 2 * TILE_K * (config.tile_m + weight_rows) / _SM_INTAKE_BYTES_PER_CYCLE
+    intake = STEP_BYTES * (config.tile_m + weight_rows) / _SM_INTAKE_BYTES_PER_CYCLE
     from_l2 = 2 * (config.tile_m / config.cluster_n + weight_rows / config.cluster_m)
-    if problem.k % 16:  # Rows that straddle L2's sectors take twice the requests.
+    if problem.k_bytes % 32:  # Rows that straddle L2's sectors take twice the requests.
         intake = max(intake, 2 * from_l2)
+    if problem.promotes:  # Only another warpgroup's multiplications hide the additions.
+        slices = config.strips * config.tile_n // promoted_width(config)
+        own = multiply / (2 - config.pingpong) + config.strips * config.tile_n / 2
+        multiply = max(_PROMOTION_SLOWDOWN * multiply, own + slices * _DRAIN_CYCLES)
     cycles = max(multiply, intake, _STEP_LATENCY_CYCLES)
     if problem.scan:
         # Filling the registers hides only behind long multiplications by the other warpgroup.
@@ -221,7 +231,7 @@ def _epilogue_cycles(problem: Problem, config: GemmConfig) -> float:
 
 
 def _operand_bytes(problem: Problem) -> int:
-    return 2 * problem.k * (problem.rows + problem.weight_rows)
+    return problem.k_bytes * (problem.rows + problem.weight_rows)
 
 
 def _fused_bytes(problem: Problem) -> int:

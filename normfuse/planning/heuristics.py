@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Generic, Literal, TypeVar
 
-from normfuse.planning import few_rows, portable
+from normfuse.planning import few_rows, fp8, portable
 from normfuse.planning.cost import cublas_time, fused_time, split_time
 from normfuse.planning.hardware import Hardware
 from normfuse.planning.problem import Problem
@@ -38,7 +38,7 @@ class Explanation(Generic[Config]):
 
 def choose(problem: Problem, gpu: Hardware) -> Explanation[GemmConfig]:
     unfused: Literal["torch", "split"] = "torch" if problem.fusion else "split"
-    if obstacle := _obstacle(problem):
+    if obstacle := _obstacle(problem, gpu):
         return Explanation(unfused, obstacle)
     if problem.reduces_rows and problem.widths[0] > MAX_FUSED_WIDTH:
         return Explanation(unfused, f"rows wider than {MAX_FUSED_WIDTH} are too wide to fuse")
@@ -88,7 +88,7 @@ def _split_time(problem: Problem, gpu: Hardware) -> float:
 
 
 def pin(problem: Problem, gpu: Hardware, config: GemmConfig) -> Explanation[GemmConfig]:
-    if obstacle := _obstacle(problem) or _misfit(problem, config, gpu):
+    if obstacle := _obstacle(problem, gpu) or _misfit(problem, config, gpu):
         raise ValueError(f"config ({config}) cannot be used: {obstacle}")
     return Explanation("fused", "pinned by config", config)
 
@@ -123,7 +123,7 @@ def can_serve(problem: Problem, gpu: Hardware, config: GemmConfig | None) -> boo
         return not problem.fusion or bool(problem.instructions)
     if isinstance(config, FewRowsConfig) and not gpu.tries_new_kernels:
         return False
-    return not (_obstacle(problem) or _misfit(problem, config, gpu))
+    return not (_obstacle(problem, gpu) or _misfit(problem, config, gpu))
 
 
 def fastest(problem: Problem, gpu: Hardware) -> GemmConfig | None:
@@ -196,13 +196,13 @@ def _free_tilings(problem: Problem) -> Iterator[GemmConfig]:
             yield GemmConfig(tile_m, tile_n, cluster_m, cluster_n, pingpong)
 
 
-def _obstacle(problem: Problem) -> str | None:
+def _obstacle(problem: Problem, gpu: Hardware) -> str | None:
     """Returns why no tiling can serve the problem."""
     if not problem.k or not all(problem.widths):
         return "a weight is empty"
     if problem.rows > _MAX_ROWS:
         return f"there are more than {_MAX_ROWS} rows"
-    return None
+    return fp8.obstacle(problem, gpu)
 
 
 def _misfit(problem: Problem, config: GemmConfig, gpu: Hardware) -> str | None:
@@ -210,6 +210,8 @@ def _misfit(problem: Problem, config: GemmConfig, gpu: Hardware) -> str | None:
     if isinstance(config, FewRowsConfig):
         return few_rows.misfit(problem, config, gpu)
     if not gpu.platform.is_hopper and (reason := portable.misfit(problem, config, gpu)):
+        return reason
+    if reason := fp8.misfit(problem, config):
         return reason
     if problem.paired and config.tile_n % 64:
         return "a gated pair needs tile_n to be a multiple of 64"

@@ -3,7 +3,7 @@
 from typing import Literal, NamedTuple
 
 from normfuse.kernels.gemm.spec import sums_each_tile
-from normfuse.protocol.config import GemmConfig
+from normfuse.protocol.config import STEP_BYTES, GemmConfig
 
 
 class Problem(NamedTuple):
@@ -39,6 +39,21 @@ class Problem(NamedTuple):
     kept_bytes: int = 0
     working_registers: int = 0
     exchanges: int = 0
+    operand_bytes: int = 2
+    """It is 1 where `x` and the weights are FP8. Only they have the next two fields."""
+    fast_accum: bool = False
+    is_strided_along_k: bool = False
+    converts_fp8: bool = False
+    """The epilogue reads, rounds to or writes FP8."""
+
+    @property
+    def k_bytes(self) -> int:
+        return self.k * self.operand_bytes
+
+    @property
+    def promotes(self) -> bool:
+        """See `Product.promotes`."""
+        return self.operand_bytes == 1 and not self.fast_accum and self.k_bytes > STEP_BYTES
 
     @property
     def norm_width(self) -> int:
@@ -78,6 +93,8 @@ class Unfused(NamedTuple):
     is_compiled: bool = False
     is_region: bool = False
     """It was found in a whole graph, so what Inductor would do with its neighbours is counted."""
+    product_bytes: int = 2
+    """cuBLAS writes so many for each element."""
 
 
 class AttentionProblem(NamedTuple):

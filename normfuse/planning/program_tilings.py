@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from normfuse.kernels.gemm.spec import CONSUMER_WARPS, LONG_LIVED_REGISTERS, WARP_ROWS
 from normfuse.planning.problem import Problem
 from normfuse.program.demands import held_registers
-from normfuse.protocol.config import MAX_CLUSTER_SIZE, TILE_K, GemmConfig
+from normfuse.protocol.config import MAX_CLUSTER_SIZE, STEP_BYTES, GemmConfig
 from normfuse.protocol.platform import HOPPER
 
 _LEAST_STAGES = 3
@@ -55,6 +55,6 @@ def least_spilling(
 
 
 def _fits_shared_memory(problem: Problem, config: GemmConfig) -> bool:
-    stages = _LEAST_STAGES * 2 * TILE_K * (config.tile_m + config.tile_n)
+    stages = _LEAST_STAGES * STEP_BYTES * (config.tile_m + config.tile_n)
     slots = CONSUMER_WARPS * WARP_ROWS * 32 * (problem.input_bytes + min(problem.output_bytes, 4))
     return stages + slots <= HOPPER.shared_bytes

@@ -67,7 +67,7 @@ def function_times(
 ) -> tuple[float, float]:
     """Returns the estimates for the fused route and the split one."""
     fused = sum(heuristics.estimate(problem, gpu) for problem in problems)
-    gemms = sum(cublas_time(problem, gpu) for problem in problems)
+    gemms = sum(cublas_time(problem, gpu, unfused.product_bytes) for problem in problems)
     if unfused.is_region:
         gemms *= SUSTAINED_SLOWDOWN
     return fused, gemms + unfused_time(unfused, gpu)

@@ -8,8 +8,9 @@ from typing import Literal, NamedTuple
 
 from normfuse.program.builder import Builder, Built, Value
 from normfuse.program.ir import COMPARISONS, OUTPUTS, STEPS, UNUSED, Node, Program
+from normfuse.protocol.config import FP8_NAMES
 
-_FLOATS = "", "bfloat16", "float16", "float32"
+_FLOATS = "", "bfloat16", "float16", "float32", *FP8_NAMES
 _GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
 
@@ -48,7 +49,7 @@ def with_saving(program: Program, width: int, dtype: str) -> Program:
 
     def round_product(index: int, _: list[Value]) -> Value | None:
         """Forward must branch on the values that backward will see."""
-        if program.nodes[index].op != "product" or index not in saved:
+        if program.nodes[index].op != "product" or index not in saved or dtype == "float32":
             return None
         return builder.copy(program.nodes[index], [], index).apply("cast", dtype=dtype)
 
@@ -157,6 +158,8 @@ def _chain(
         yield 0, grad * x.apply("slope", name=node.name)
     elif node.op == "slope":
         yield 0, grad * _CURVATURES[node.name](x)
+    elif node.op == "cast" and node.dtype in FP8_NAMES:  # In torch its gradient is FP8 too.
+        yield 0, grad.apply("cast", dtype=node.dtype)
     elif node.op in STEPS:
         yield 0, grad.builder.value_of(0)
     elif node.op in _UNARY:

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 from normfuse.program.ir import UNUSED, Node, Program
 from normfuse.program.staging import Exchange, Round, exchanged_values, rounds_of
+from normfuse.protocol.config import FP8_NAMES
 from normfuse.protocol.fusion import Tile
 
 Fragment = Any
@@ -283,7 +284,9 @@ def _vanishes_past_last_row(program: Program) -> list[bool]:
             node.op in ("add", "sub", "mul", "neg", "cast", "activate", "slope", "sigmoid", "tanh")
             and all(is_finite[each] for each in node.operands)
         )
-        is_finite.append(stays_finite)
+        saturates = node.op == "cast" and node.dtype in FP8_NAMES  # It hides an infinity.
+        is_finite.append(stays_finite and not saturates)
         keeps_zero = node.op in ("product", "tile", "add", "sub", "neg", "cast") and all(zeros)
-        vanishes.append(keeps_zero or (node.op == "mul" and stays_finite and any(zeros)))
+        keeps_zero |= node.op == "mul" and stays_finite and any(zeros)
+        vanishes.append(keeps_zero and not saturates)
     return vanishes

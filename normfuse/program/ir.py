@@ -30,7 +30,7 @@ POINTWISE = (
     *STEPS,
 )
 """They mean what they do in torch. `root` is a `sqrt` whose derivative at zero is zero, `activate`
-applies the activation that the node names, and `slope` its derivative.
+applies the activation that the node names, and `slope` its derivative. FP8 saturates.
 """
 _OPERATIONS = frozenset(
     (*INPUTS, *OUTPUTS, *REDUCTIONS, *POINTWISE, "product", "constant", "keep", "move")

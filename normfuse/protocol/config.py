@@ -3,8 +3,12 @@
 from dataclasses import dataclass, field, fields
 
 TILE_K = 64
+STEP_BYTES = 2 * TILE_K
+"""A K step takes so much of each row, whatever the dtype."""
 MAX_CLUSTER_SIZE = 8
 ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "bool": 1, "int8": 1, "uint8": 1}
+FP8_NAMES = "float8_e4m3fn", "float8_e5m2"
+ITEM_BYTES |= dict.fromkeys(FP8_NAMES, 1)
 MAX_ACCUMULATORS = 192
 FEW_ROWS_HEIGHTS = 16, 32, 64, 128
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from normfuse.protocol.fusion import Fusion
 from normfuse.protocol.kinds import KINDS, DepthVectorKind, Kind, OutputKind
 
-_RESERVED = "x", "weight", "fusion", "config"
+_RESERVED = "x", "weight", "fusion", "config", "fast_accum"
 
 
 class Argument(NamedTuple):

@@ -11,6 +11,7 @@ from torch import Tensor
 from normfuse.program.ir import COMPARISONS, UNUSED, Node, Program
 from normfuse.reference.activations import POINTWISE
 from normfuse.reference.random_bits import random_bits
+from normfuse.reference.saturation import cast, within_range
 
 _RENAMED: dict[str, Callable[..., Tensor]] = {
     "divide": operator.truediv,
@@ -24,7 +25,7 @@ def evaluate(
     program: Program, values: Mapping[int, Any], shape: tuple[int, int], like: Tensor
 ) -> list[Tensor]:
     """`values` has each product and input, by its node. `like` has the device and the precision."""
-    (rows, width), dtype = shape, torch.promote_types(like.dtype, torch.float32)
+    (rows, width), dtype = shape, torch.float64 if like.dtype == torch.float64 else torch.float32
     last_use = {each: index for index, node in enumerate(program.nodes) for each in node.operands}
     live: dict[int, Any] = {}
 
@@ -64,7 +65,7 @@ def pointwise(node: Node, *operands: Tensor) -> Tensor:
     if node.op == "slope":
         return POINTWISE[node.name].backward(torch.ones_like(x), x)
     if node.op == "cast":
-        return x.to(getattr(torch, node.dtype)).to(x.dtype)
+        return cast(x, getattr(torch, node.dtype)).to(x.dtype)
     result = (_RENAMED.get(node.op) or getattr(torch, node.op))(*operands)
     return result.to(x.dtype) if node.op in COMPARISONS else result
 
@@ -99,7 +100,7 @@ _REDUCE: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def _fresh(values: Tensor, dtype: torch.dtype) -> Tensor:
-    return values.to(dtype, copy=True, memory_format=torch.contiguous_format)
+    return within_range(values, dtype).to(dtype, copy=True, memory_format=torch.contiguous_format)
 
 
 def _spread(table: Tensor, name: str, integers: Sequence[int], shape: tuple[int, int]) -> Tensor:

@@ -58,7 +58,8 @@ class Workload:
         if not self._incoming:
             generator = torch.Generator(self.device).manual_seed(0)
             for output in outputs:
-                noise = torch.empty_like(output, memory_format=torch.contiguous_format)
+                dtype = output.dtype if output.itemsize > 1 else torch.float32
+                noise = output.new_empty(output.shape, dtype=dtype)
                 self._incoming.append(noise.normal_(generator=generator))
         pairs = zip(outputs, self._incoming, strict=True)
         used = [(out, grad.to(out.dtype)) for out, grad in pairs if out.requires_grad]
@@ -97,9 +98,14 @@ class Workload:
         rounded = self.run(self.eager)
         wide = tree_map_only(Tensor, lambda t: self._leaf(t, torch.float64), self._arguments)
         wide = tree_map_only(torch.dtype, lambda _: torch.float64, wide)
+        wide.pop("fast_accum", None)
         truth = []
         for result, exact in zip(rounded, self.run(self.eager, wide), strict=True):
-            (total, worst), (size, largest) = _distances(result, exact), _distances(0, exact)
+            exact = exact.double()  # The function may have cast it.
+            (total, worst), (size, largest) = (
+                _distances(result, exact),
+                _distances(exact.new_zeros(()), exact),
+            )
             truth.append((exact, 2 * total + 1e-3 * size, 4 * worst + 1e-3 * largest))
         return truth
 
@@ -108,8 +114,8 @@ def _tensors(tree: object) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
-def _distances(result: Tensor | int, exact: Tensor) -> tuple[float, float]:
+def _distances(result: Tensor, exact: Tensor) -> tuple[float, float]:
     if not exact.numel():
         return 0, 0
-    rows = torch.atleast_2d(result - exact).norm(dim=-1)
+    rows = torch.atleast_2d(result.double() - exact).norm(dim=-1)
     return float(rows.norm()), float(rows.max())

@@ -8,7 +8,7 @@ import normfuse
 from examples import epilogues
 from normfuse.kernels.gemm.spec import GemmSpec
 from normfuse.launch.devices import hardware_of
-from tests.support import fusions, harness
+from tests.support import fp8, fusions, harness
 from tests.support.calls import (
     attention_call,
     chain_call,
@@ -48,6 +48,13 @@ def test_each_launch_goes_to_its_tensors_device_and_then_restores_the_current(ma
     assert launches
     for launch in launches:
         assert launch_on_second_gpu(launch, tmp_path) == (1, 0), launch.kernel.spec
+
+
+@pytest.mark.slow
+def test_so_does_one_in_fp8(tmp_path, untried_kernels):
+    arguments = fp8.arguments_for(fp8.add_norm_quantize, "cpu", 5000, 100, 256, fp8.E5M2)
+    (launch,) = planned_launches(normfuse.gemm, arguments)
+    assert launch_on_second_gpu(launch, tmp_path) == (1, 0)
 
 
 @pytest.mark.slow

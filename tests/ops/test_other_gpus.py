@@ -10,21 +10,12 @@ import normfuse
 from examples import epilogues
 from normfuse import GemmConfig
 from normfuse.kernels.sm80.spec import Sm80GemmSpec
-from tests.emulator.emulating import emulate
 from tests.support import calls, harness
 from tests.support.architectures import in_hopper_s_place
 from tests.support.harness import AFFINE, EVERYTHING, check
 from tests.support.programs.function_checks import check_accuracy
 
 TALL = GemmConfig(256, 128, pingpong=False)
-ON_A_GPU = pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.sanitize])
-
-
-@pytest.fixture(params=[pytest.param("cpu", marks=pytest.mark.slow, id="emulated"), ON_A_GPU])
-def place(request, monkeypatch):
-    if request.param == "cpu":
-        emulate(monkeypatch, sms=6)
-    return request.param
 
 
 @pytest.fixture(params=["sm_80", "sm_89"], autouse=True)

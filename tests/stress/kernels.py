@@ -15,7 +15,7 @@ from normfuse.ops.steps.activation_backward import activation_backward
 from normfuse.ops.steps.unfold import unfold
 from normfuse.protocol.config import FewRowsConfig
 from normfuse.reference.norms import Norm
-from tests.support import harness
+from tests.support import fp8, harness
 
 
 class Call(NamedTuple):
@@ -95,6 +95,18 @@ def _unfold(_):
     return {"product": product, "weight": weight, "sums": product.float().sum(1), "norm": norm}
 
 
+def _in_fp8(fast_accum, rows):
+    given = fp8.arguments_for(fp8.add_norm_quantize, "cuda", rows, 400, 512)
+    return given | {"fast_accum": fast_accum, "config": GemmConfig(128, 256, 1, 2, False)}
+
+
+@untried.allowed()
+def _gemm_in_bytes(**arguments):
+    """Few of PyTorch's ops take FP8."""
+    codes, *others = normfuse.gemm(**arguments)
+    return codes.view(torch.uint8), *others
+
+
 _ATTENTION = ("q", "k", "v", "ln_weight"), {"attention", "attention_backward"}
 _ROWWISE = ("x", "weight"), {"norm_forward", "norm_backward"}
 partial = functools.partial
@@ -148,5 +160,7 @@ CALLS = {
         (),
         {"AdaLN"},
     ),
+    "FP8": Call(_gemm_in_bytes, partial(_in_fp8, False), (), {"Function"}),
+    "FP8 with fast_accum": Call(_gemm_in_bytes, partial(_in_fp8, True), (), {"Function"}),
     "unfold": Call(unfold, _unfold, (), {"unfold"}),
 }

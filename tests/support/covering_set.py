@@ -17,7 +17,7 @@ from normfuse.planning import heuristics
 from normfuse.planning.hardware import H100
 from normfuse.planning.problem import Problem
 from normfuse.protocol.config import FewRowsConfig
-from tests.support import harness
+from tests.support import fp8, harness
 from tests.support.planning import forced_plan, planned_specs
 from tests.support.programs.random_functions import RandomFunction
 
@@ -304,6 +304,29 @@ def activation_backward(activation, width):
     return Covered(label, words, normfuse.norm_linear, arguments, True, is_untried=True)
 
 
+def in_fp8(function, sizes, fast_accum):
+    def arguments():
+        return fp8.arguments_for(function, "meta", *sizes) | {"fast_accum": fast_accum}
+
+    label = f"FP8 {function.__name__} {sizes}{' fast_accum' * fast_accum}"
+    return Covered(label, "function", normfuse.gemm, arguments, is_untried=True)
+
+
+def fp8_kernels():
+    for fast_accum in (True, False):
+        for function in fp8.FUNCTIONS:
+            yield in_fp8(function, (16384, 2048, 2048), fast_accum)
+        for sizes in ((262144, 1024, 1024), (16384, 4096, 4096), (16384, 784, 1160)):
+            yield in_fp8(fp8.add_norm_quantize, sizes, fast_accum)
+
+    def with_tiles():
+        x, weight = (torch.empty(n, 1024, dtype=fp8.E4M3, device="meta") for n in (16384, 1024))
+        tensors = {"factor": weight[0].float(), "before": x, "out": fp8.E5M2}
+        return {"x": x, "weight": weight, "fusion": fp8.Requantize()} | tensors
+
+    yield Covered("FP8 tiles", "Requantize", normfuse.gemm, with_tiles, is_untried=True)
+
+
 COVERING_SET = [
     *itertools.starmap(forward_epilogue, chosen_row_tilings(FORWARD_BYTES, False)),
     *itertools.starmap(backward_epilogue, chosen_row_tilings(BACKWARD_BYTES, True)),
@@ -316,4 +339,5 @@ COVERING_SET = [
     activation_backward(QuickGelu(), 99),
     *attention_kernels(),
     *functions(),
+    *fp8_kernels(),
 ]

@@ -10,7 +10,10 @@ from normfuse.compiler.graph.sizes import hint
 from normfuse.compiler.policy import FEWEST_ROWS
 from normfuse.planning import few_rows
 
-_GEMMS = "linear", "addmm", "matmul", "aten.linear.default", "aten.addmm.default", "aten.mm.default"
+_GEMMS = (
+    *("linear", "addmm", "matmul", "_scaled_mm"),
+    *(f"aten.{op}.default" for op in ("linear", "addmm", "mm", "_scaled_mm")),
+)
 
 
 def guard_rows(module: GraphModule, serves_few_rows: bool = False) -> None:

@@ -1,6 +1,6 @@
 """Takes a graph's GEMMs in order, and gives each the region that saves most.
 
-seeds -> growth -> cuts -> saving -> splice
+repeats -> seeds -> growth -> cuts -> saving -> splice
 """
 
 from collections.abc import Iterator
@@ -17,6 +17,7 @@ from normfuse.compiler.regions import aten, cuts
 from normfuse.compiler.regions.aten import Writes, value
 from normfuse.compiler.regions.cuts import Cut
 from normfuse.compiler.regions.growth import Growth
+from normfuse.compiler.regions.repeats import merge_quantizations
 from normfuse.compiler.regions.saving import Saving, saving_of
 from normfuse.compiler.regions.seeds import Gemm, Seed, gemm_at, seeds_at
 from normfuse.compiler.regions.splice import splice
@@ -52,6 +53,7 @@ class _Option(NamedTuple):
 
 def absorb_regions(graph: Graph, policy: Policy, which: str = "forward") -> list[RegionReport]:
     """With `only_report` it edits the graph too, since each region changes the next."""
+    merge_quantizations(graph)
     chooser, sizes, reports = _Chooser(graph, policy), Sizes(graph, "val"), []
     for node in list(graph.nodes):
         gemm = None if is_erased(node) else gemm_at(node)

@@ -13,6 +13,7 @@ from normfuse.compiler.regions.growth import Growth, Member
 from normfuse.compiler.regions.inputs import Inputs
 from normfuse.extend.tracing.nodes import arguments_of, name_of
 from normfuse.extend.tracing.obstacles import Unfusable
+from normfuse.extend.tracing.placement import same
 from normfuse.extend.tracing.region import Kernel, Region, fuse
 
 Members = Mapping[Node, Member]
@@ -49,7 +50,9 @@ def outputs_of(growth: Growth, members: Members) -> dict[Node, list[Node]]:
     products = [product.node for product in seed.products]
 
     def passes_on(node: Node) -> bool:
-        is_copy = aten.is_view(node) or aten.is_widening(node) or name_of(node) == "clone"
+        # The kernel stores a number for each row in fp32 anyway.
+        widens = aten.is_widening(node) and not same(aten.value(node).numel(), seed.rows)
+        is_copy = aten.is_view(node) or widens or name_of(node) == "clone"
         return is_copy and node not in products
 
     outputs: dict[Node, list[Node]] = {}

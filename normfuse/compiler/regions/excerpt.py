@@ -7,12 +7,13 @@ from typing import NamedTuple
 import torch
 from torch.fx import Graph, Node, map_arg
 
-from normfuse.compat.torch_private import on_fake_tensors
+from normfuse.compat.torch_private import on_fake_tensors, without_new_guards
 from normfuse.compiler.regions import aten
 from normfuse.compiler.regions.aten import source_of, value
 from normfuse.compiler.regions.seeds import Product, Seed
 from normfuse.extend.tracing.lowering import dropout_mask
 from normfuse.extend.tracing.nodes import add_call, name_of
+from normfuse.extend.tracing.placement import same
 
 
 class Mask(NamedTuple):
@@ -63,13 +64,14 @@ class Excerpt:
         self.products = add_call(self.graph, products, (self._input(seed.gemms[0].x), numbers))
         self.products.meta["val"] = [value(product.node) for product in seed.products]
         for number, product in enumerate(seed.products):
-            self.copies[product.node] = self._with_bias(number, product)
+            self.copies[product.node] = self._with_bias(self._scaled(number, product), product)
 
     def copy(self, node: Node) -> Node:
         """Whatever it reads that has not been copied becomes an input."""
         args, kwargs = map_arg((node.args, node.kwargs), self._operand)  # type: ignore[arg-type]
         copy = self._add(node.target, args, node, kwargs)  # type: ignore[arg-type]
         copy.meta["may_skip_rounding"] = True  # As Inductor does.
+        copy.meta["is_after_autograd"] = True
         self.copies[node] = copy
         return copy
 
@@ -80,8 +82,19 @@ class Excerpt:
         )
         return self.copies[node]
 
-    def _with_bias(self, number: int, product: Product) -> Node:
+    def _scaled(self, number: int, product: Product) -> Node:
         accumulator = self._add(operator.getitem, (self.products, number), product.node)
+        (gemm, *_), (*leading, _) = product.terms, value(product.node).shape
+        for scale, shape in zip(map(self._input, gemm.scales), ([*leading, 1], [-1]), strict=False):
+            if same(value(scale).numel(), 1):
+                shape = [1]
+            factor = self._view(torch.ops.aten.reshape.default, scale, shape)
+            if shape == [-1] and product.half is not None:
+                factor = self._slice(factor, product.half * product.width, product.width)
+            accumulator = self._add(torch.ops.aten.mul.Tensor, (accumulator, factor), product.node)
+        return accumulator
+
+    def _with_bias(self, accumulator: Node, product: Product) -> Node:
         gemm, *_ = product.terms
         if gemm.bias is None:
             return accumulator
@@ -94,10 +107,12 @@ class Excerpt:
         return self._add(torch.ops.aten.add.Tensor, (accumulator, bias), product.node)
 
     def _slice(self, vector: Node, start: int, length: int) -> Node:
-        op, bounds = torch.ops.aten.slice.Tensor, (0, start, start + length)
-        node = add_call(self.graph, op, (vector, *bounds))
-        with on_fake_tensors(value(vector)):
-            node.meta["val"] = op(value(vector), *bounds)
+        return self._view(torch.ops.aten.slice.Tensor, vector, 0, start, start + length)
+
+    def _view(self, op: Callable[..., object], source: Node, *args: object) -> Node:
+        node = add_call(self.graph, op, (source, *args))
+        with on_fake_tensors(value(source)), without_new_guards(value(source)):
+            node.meta["val"] = op(value(source), *args)
         return node
 
     def _add(

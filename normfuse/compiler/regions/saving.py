@@ -10,6 +10,7 @@ from normfuse.compiler.regions.cuts import Cut
 from normfuse.extend.tracing.nodes import name_of
 from normfuse.launch.layout import DTYPE_NAMES
 from normfuse.ops.functions.problems import problem_of
+from normfuse.ops.steps.fp8_operands import with_operands
 from normfuse.planning import routes
 from normfuse.planning.hardware import Hardware
 from normfuse.planning.problem import Problem, Unfused
@@ -32,6 +33,9 @@ def saving_of(cut: Cut, gpu: Hardware, dtype: torch.dtype) -> Saving:
     if shrinkage > 1:
         program = _narrowed(program, DTYPE_NAMES[dtype])
     problem = problem_of(program, aten.typical(seed.rows), seed.k, (seed.first.width,))
+    gemm, *_ = seed.gemms
+    weights = [aten.value(gemm.right).T] if gemm.scales else []
+    problem = with_operands(problem, aten.value(gemm.x), weights, gemm.fast_accum)
     unfused = _unfused(cut, problem, shrinkage)
     plan = routes.plan_function(gpu, DTYPE_NAMES[dtype], (problem,), unfused)
     if plan.route != "fused":

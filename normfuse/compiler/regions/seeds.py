@@ -10,9 +10,11 @@ from torch.fx import Node
 
 from normfuse.compiler.regions import aten
 from normfuse.compiler.regions.aten import Writes, source_of, value
-from normfuse.extend.tracing.nodes import name_of
+from normfuse.extend.tracing.nodes import arguments_of, name_of
 from normfuse.extend.tracing.placement import same, same_shape
+from normfuse.reference.saturation import FP8_DTYPES
 
+SCALED_MM = torch.ops.aten._scaled_mm.default  # noqa: SLF001
 _MOST_TERMS = 6
 _FARTHEST_MEETING = 24
 
@@ -23,6 +25,9 @@ class Gemm(NamedTuple):
     right: Node
     """This is the weight as `[K, N]`."""
     bias: Node | None
+    scales: tuple[Node, ...] = ()
+    """FP8 operands have two: that of `x` or its rows, and that of the weight or its columns."""
+    fast_accum: bool = False
 
 
 class Product(NamedTuple):
@@ -67,14 +72,32 @@ class Seed(NamedTuple):
 def gemm_at(node: Node) -> Gemm | None:
     """K and N are compiled in, so they must be static."""
     if node.target is torch.ops.aten.mm.default:
-        bias, (x, right) = None, node.args
+        gemm = Gemm(node, *node.args, None)  # type: ignore[arg-type, call-arg]
     elif node.target is torch.ops.aten.addmm.default and set(node.kwargs.values()) <= {1}:
         bias, x, right = node.args
+        gemm = Gemm(node, x, right, bias)  # type: ignore[arg-type]
+    elif node.target is SCALED_MM and (scaled := _scaled_gemm(node)):
+        gemm = scaled
     else:
         return None
-    gemm = Gemm(node, x, right, bias)  # type: ignore[arg-type]
     is_static = all(same(size, aten.typical(size)) for size in value(gemm.right).shape)
     return gemm if is_static and value(node).is_floating_point() else None
+
+
+def _scaled_gemm(node: Node) -> Gemm | None:
+    """Scales for blocks of K would have to enter the K loop."""
+    given = arguments_of(node)
+    x, right, scales = given["self"], given["mat2"], (given["scale_a"], given["scale_b"])
+    rows, width = value(node).shape
+    fits = all(
+        value(scale).dtype == torch.float32
+        and (same(value(scale).numel(), 1) or same_shape(value(scale).shape, shape))
+        for scale, shape in zip(scales, ((rows, 1), (1, width)), strict=True)
+    )
+    fits &= value(x).dtype in FP8_DTYPES and value(right).dtype == torch.float8_e4m3fn
+    if not fits or given["scale_result"] is not None or value(node).itemsize == 1:
+        return None
+    return Gemm(node, x, right, given["bias"], scales, given["use_fast_accum"])
 
 
 def seeds_at(gemm: Gemm, writes: Writes) -> Iterator[Seed]:
@@ -105,7 +128,7 @@ def _sum_with(gemm: Gemm) -> Seed | None:
 def _terms(node: Node) -> list[Gemm] | None:
     """Returns the GEMMs that the node sums, if nothing else needs the values on the way."""
     if gemm := gemm_at(node):
-        return None if gemm.bias else [gemm]
+        return None if gemm.bias or gemm.scales else [gemm]
     if aten.is_reshape(node) or aten.is_widening(node):
         operands: tuple[object, ...] = (source_of(node),)
     elif node.target is torch.ops.aten.add.Tensor and not node.kwargs and len(set(node.args)) == 2:
@@ -137,6 +160,7 @@ def _partners(gemm: Gemm) -> Iterator[Gemm]:
             ours, theirs = value(gemm.right), value(other.right)
             is_alike = same_shape(ours.shape, theirs.shape)
             is_alike &= _is_row_major(gemm.right) == _is_row_major(other.right)
+            is_alike &= gemm.fast_accum == other.fast_accum
             if is_alike and _meet(gemm.node, other.node):
                 yield other
 

@@ -147,7 +147,8 @@ class _Emitter:
         order = [place for group in self._groups for place in group]
         counts = list(map(len, self._groups))
         tensors = list(map(self._written_out, tensors))
-        return self._call(gemm_region.overload, xs, weights, text, tensors, *rest, order, counts)
+        options = order, counts, self._cut.growth.seed.gemms[0].fast_accum
+        return self._call(gemm_region.overload, xs, weights, text, tensors, *rest, *options)
 
     def _written_out(self, node: Node) -> Node:
         """Every launch would have to copy a vector that is one number, broadcast."""

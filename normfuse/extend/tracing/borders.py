@@ -86,7 +86,7 @@ class Borders:
             full = [target.shape[d] if d in covered else size for d, size in enumerate(shape)]
             height = math.prod(target.shape[dim] for dim in covered)
             is_tile = len(covered) == len(target.row_dims) and layout.is_whole(target.width)
-            if tensor.dtype not in STORED_DTYPES or not (is_tile or tensor.dtype.is_floating_point):
+            if tensor.dtype not in STORED_DTYPES or not (is_tile or tensor.dtype.itemsize > 1):
                 tensor = tensor.to(torch.float32)
             tensor = tensor.reshape(*shape).expand(*full).permute(target.order)
             length = math.prod(target.shape[dim] for dim in target.row_dims[stop:])
@@ -105,7 +105,7 @@ class Borders:
         if layout.own == 1:
             return add("rows", tensor.reshape(rows.height))
         is_one_row = same(rows.height, 1)
-        if layout.is_whole(width) and is_one_row and tensor.dtype.is_floating_point:
+        if layout.is_whole(width) and is_one_row and tensor.dtype.itemsize > 1:
             return add("columns", tensor.reshape(width))
         matrix = layout.laid_out(tensor.reshape(rows.height, layout.own), width)
         _, period = matrix.shape

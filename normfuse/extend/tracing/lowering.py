@@ -30,6 +30,7 @@ from normfuse.extend.tracing.placement import (
 )
 from normfuse.extend.tracing.pointwise import STORED_DTYPES
 from normfuse.program.builder import Builder, Value
+from normfuse.reference.saturation import FP8_DTYPES
 
 aten = torch.ops.aten
 _CASTS = "_to_copy", "convert_element_type", "copy"
@@ -170,7 +171,10 @@ class Lowering:
             source = given.get("src", node.all_input_nodes[0])
             value = self._operand(source, target, name)
             if node.meta.get("may_skip_rounding") and result.dtype.is_floating_point:
-                return value  # type: ignore[no-any-return]
+                if result.dtype not in FP8_DTYPES:
+                    return value  # type: ignore[no-any-return]
+                if node.meta.get("is_after_autograd"):  # A clamp has a gradient of its own.
+                    value = pointwise.without_saturating_clamps(value, result.dtype)
             return pointwise.cast(value, source.meta["val"].dtype, result.dtype)
         rule = pointwise.rule_for(name, result.dtype)
         assert rule is not None
@@ -214,7 +218,7 @@ class Lowering:
     def _computed_before(self, node: Node, target: Placement) -> Value | None:
         name, fake = name_of(node), node.meta["val"]
         fill = _FILLS.get(name.removeprefix("new_").removesuffix("_like"))
-        if fill is not None and fake.dtype.is_floating_point:
+        if fill is not None and fake.dtype.is_floating_point and fake.dtype not in FP8_DTYPES:
             number = arguments_of(node)[fill] if isinstance(fill, str) else fill
             return None if isinstance(number, Node) else self.value(number)
         sources = [each.meta["val"] for each in node.all_input_nodes]
@@ -304,7 +308,8 @@ class Lowering:
         given, results = arguments_of(node), results_of(node)
         main, *_ = (each.meta["val"] for each in node.all_input_nodes)
         dtype = next(each.dtype for each in results if each is not None)
-        if dtype not in STORED_DTYPES or (name == "sum" and not dtype.is_floating_point):
+        is_known = dtype in STORED_DTYPES and dtype not in FP8_DTYPES
+        if not is_known or (name == "sum" and not dtype.is_floating_point):
             raise Unfusable(f"it uses {name} to make a {dtype}")
         target = self._common(main.shape, node.all_input_nodes, name)
         dims = reductions.reduced_dims(given, main.dim())

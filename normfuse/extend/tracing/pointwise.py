@@ -12,11 +12,13 @@ import torch
 
 from normfuse.extend.tracing.obstacles import Unfusable
 from normfuse.program.builder import Operand, Value
+from normfuse.protocol.config import FP8_NAMES
+from normfuse.reference.saturation import FP8_DTYPES
 
 _LARGEST_EXPONENT = 16
 STORED_DTYPES = {
     getattr(torch, name): name
-    for name in ("bfloat16", "float16", "float32", "bool", "int8", "uint8")
+    for name in ("bfloat16", "float16", "float32", "bool", "int8", "uint8", *FP8_NAMES)
 }
 
 
@@ -138,6 +140,17 @@ def cast(x: Value, source: torch.dtype, target: torch.dtype) -> Value:
     return x if is_exact else x.apply("cast", dtype=STORED_DTYPES[target])
 
 
+def without_saturating_clamps(x: Value, dtype: torch.dtype) -> Value:
+    """Quantisers clamp before they cast to FP8, which the kernel's cast does for nothing."""
+    limit, builder = torch.finfo(dtype).max, x.builder
+    while (sign := {"clamp_min": -1, "clamp_max": 1}.get(x.node.op)) is not None:
+        clamped, bound = x.node.operands
+        if builder.nodes[bound].op != "scalar" or not sign * builder.tags[bound] >= limit:
+            break
+        x = builder.values[clamped]
+    return x
+
+
 def _gelu(approximate: str) -> str:
     return "gelu_tanh" if approximate == "tanh" else "gelu"
 
@@ -237,10 +250,12 @@ _ON_BOOLS = frozenset(
 
 
 def rule_for(name: str, dtype: torch.dtype) -> Callable[..., Value] | None:
-    """`dtype` is the result's. Arithmetic on bools and on integers is not that of floats."""
+    """`dtype` is the result's. Bools and integers have other arithmetic, and FP8 has none."""
     if dtype == torch.bool:
         return RULES[name] if name in _ON_BOOLS else None
     if dtype not in STORED_DTYPES or not dtype.is_floating_point:
+        return None
+    if dtype in FP8_DTYPES and name not in ("expand", "detach"):
         return None
     if name == "nan_to_num":
         return lambda c, x, *replacements: _nan_to_num(c, x, dtype, *replacements)

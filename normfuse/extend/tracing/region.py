@@ -18,6 +18,7 @@ from normfuse.extend.tracing.views import REORDERINGS, VIEWS
 from normfuse.program.activations import with_tuned_activations
 from normfuse.program.builder import Builder, Built, Value
 from normfuse.program.ir import Program, ancestors
+from normfuse.reference.saturation import FP8_DTYPES, call_saturating
 
 
 class Kernel(NamedTuple):
@@ -34,7 +35,8 @@ class Kernel(NamedTuple):
 
 class Region(NamedTuple):
     x: Tensor
-    """It is fake."""
+    """It is fake, as the weights are."""
+    weights: list[Tensor]
     widths: list[Size]
     options: list[Any]
     """These are the other arguments of the products."""
@@ -43,6 +45,7 @@ class Region(NamedTuple):
     outputs: list[Node]
     eager_work: list[Size]
     """These are the bytes that each of the function's ops would move if it ran alone."""
+    casts_to_fp8: bool
 
     def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         values: dict[Node, Any] = {}
@@ -51,7 +54,7 @@ class Region(NamedTuple):
                 values[node] = inputs[node.meta["input"]]
             else:
                 args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
-                values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
+                values[node] = call_saturating(node.target, args, kwargs)  # type: ignore[arg-type]
         return [values[node] for node in self.outputs]
 
 
@@ -94,12 +97,14 @@ def fuse(
     steps = in_order(fused_outputs)
     return Region(
         x=x.meta["val"],  # type: ignore[union-attr]
+        weights=[each.meta["val"] for each in weights if isinstance(each, Node)],  # type: ignore[union-attr]
         widths=[product.shape[-1] for product in products.meta["val"]],
         options=rest,
         kernels=kernels,
         steps=steps,
         outputs=fused_outputs,
         eager_work=list(_eager_work(nodes, {*steps, products})),
+        casts_to_fp8=any(map(_is_cast_to_fp8, nodes)),
     )
 
 
@@ -119,6 +124,10 @@ def _by_products(builder: Builder, outputs: Sequence[Value]) -> list[list[Value]
         if not 1 <= count <= 2:
             raise Unfusable(f"an output depends on {count} products, not on one or two")
     return [members for _, members in sorted(groups, key=lambda group: min(group[0]))]
+
+
+def _is_cast_to_fp8(node: Node) -> bool:
+    return node.op != "placeholder" and getattr(node.meta["val"], "dtype", None) in FP8_DTYPES
 
 
 def _may_share(program: Program, built: Built) -> bool:

@@ -22,6 +22,7 @@ _COPY = "mov.b32 {$w0}, {$r0};"
 DTYPES = {"bfloat16": cutlass.BFloat16, "float16": cutlass.Float16, "float32": Float32}
 DTYPES |= {"int32": Int32, "int64": cutlass.Int64}
 DTYPES |= {"bool": cutlass.Uint8, "int8": cutlass.Int8, "uint8": cutlass.Uint8}
+DTYPES |= {"float8_e4m3fn": cutlass.Float8E4M3FN, "float8_e5m2": cutlass.Float8E5M2}
 
 
 def from_scalars(scalars: Sequence[cutlass.Numeric], shape: tuple[int, int, int]) -> Fragment:
@@ -42,7 +43,7 @@ def widen(values: Fragment) -> Fragment:
 
 
 def narrowed(values: Fragment, dtype: str) -> Fragment:
-    """Converts as `Tensor.to` does. A bool becomes a byte."""
+    """Converts as `Tensor.to` does, except that FP8 saturates. A bool becomes a byte."""
     if DTYPES[dtype].is_float:
         return values.to(DTYPES[dtype])
     if dtype == "bool":

@@ -20,6 +20,7 @@ from normfuse.kernels.common.fragment import (
     ROWS,
     Fragment,
     first_column,
+    from_scalars,
     make_warp_copy,
     row_offsets,
     widen,
@@ -48,7 +49,11 @@ def read_slot(slots: cute.Tensor, slot: Int32) -> Fragment:
     source = copy.get_slice(cute.arch.lane_idx()).partition_S(slots)[None, None, None, slot]
     registers = cute.make_rmem_tensor(source.shape, slots.element_type)
     cute.copy(copy, source, registers)
-    return registers.load().reshape(_fragment_shape(cute.size(slots, mode=[1])))
+    shape = _fragment_shape(cute.size(slots, mode=[1]))
+    if slots.element_type.width == 8 and slots.element_type.is_float:
+        # Loaded as one vector, a wide chunk of FP8 would pass through local memory.
+        return from_scalars([registers[i] for i in range(cute.size(shape))], shape)
+    return registers.load().reshape(shape)
 
 
 def write_slot(

@@ -5,7 +5,7 @@ from functools import cached_property
 from itertools import accumulate
 from typing import TYPE_CHECKING, NamedTuple
 
-from normfuse.protocol.config import ITEM_BYTES, TILE_K, GemmConfig
+from normfuse.protocol.config import FP8_NAMES, ITEM_BYTES, STEP_BYTES, GemmConfig
 from normfuse.protocol.fusion import Fusion
 from normfuse.protocol.kinds import InputTileKind, Kind, OutputTileKind
 from normfuse.protocol.platform import HOPPER, Platform
@@ -51,19 +51,31 @@ class Product:
     fusion_key: str = ""
     """It identifies a user's fusion, whose source the cache would not otherwise know."""
     platform: Platform = HOPPER
+    fast_accum: bool = False
 
     def __str__(self) -> str:
         widths = "+".join(str(segment.width) for segment in self.segments)
         ks = "+".join(map(str, self.ks))
-        sizes = f"K={ks}, N={widths}"
-        return (
-            f"GEMM with {self.fusion}, {self.dtype}, {sizes}, {self.config}{self.platform.suffix}"
-        )
+        sizes, dtype = f"K={ks}, N={widths}", self.dtype + " with fast_accum" * self.fast_accum
+        return f"GEMM with {self.fusion}, {dtype}, {sizes}, {self.config}{self.platform.suffix}"
+
+    @property
+    def weight_dtype(self) -> str:
+        return "float8_e4m3fn" if self.dtype in FP8_NAMES else self.dtype
+
+    @property
+    def tile_k(self) -> int:
+        return STEP_BYTES // ITEM_BYTES[self.dtype]
+
+    @property
+    def promotes(self) -> bool:
+        """FP8 WGMMA keeps too few bits for a long sum, so each K step's is added up outside it."""
+        return self.dtype in FP8_NAMES and not self.fast_accum and self.k_steps > 1
 
     @cached_property
     def term_steps(self) -> list[range]:
         """These are the K steps of each term of the product."""
-        return _consecutive([-(-k // TILE_K) for k in self.ks])
+        return _consecutive([-(-k // self.tile_k) for k in self.ks])
 
     @property
     def k_steps(self) -> int:

@@ -24,7 +24,7 @@ def fake_product(spec: Product, rows: cute.SymInt) -> FakeProduct:
     first_k, *_ = spec.ks
     xs = tuple(fake_matrix(spec.dtype, (rows, k), transposed=spec.x_transposed) for k in spec.ks)
     weights = tuple(
-        fake_matrix(spec.dtype, (segment.width, k), transposed=spec.weight_transposed)
+        fake_matrix(spec.weight_dtype, (segment.width, k), transposed=spec.weight_transposed)
         for k in spec.ks
         for segment in spec.segments
         for _ in range(spec.parts)

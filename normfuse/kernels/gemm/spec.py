@@ -13,7 +13,7 @@ from typing import Literal
 
 from normfuse.kernels.gemm.product import Product
 from normfuse.kernels.gemm.schedule import Schedule
-from normfuse.protocol.config import ITEM_BYTES, TILE_K, GemmConfig
+from normfuse.protocol.config import ITEM_BYTES, MAX_ACCUMULATORS, TILE_K, GemmConfig
 from normfuse.protocol.kinds import (
     ColumnSumsKind,
     ColumnVectorKind,
@@ -77,7 +77,8 @@ class GemmSpec(Product, ABC):
 
     @cached_property
     def schedule(self) -> Schedule:
-        weight_bytes = 2 * sum(self.ks) * self.column_tiles * self.config.tile_n
+        row_bytes = ITEM_BYTES[self.dtype] * sum(self.ks)
+        weight_bytes = row_bytes * self.column_tiles * self.config.tile_n
         block_rows = self.config.tile_m * self.config.cluster_m
         row_by_row = self.keeps_columns or weight_bytes <= _L2_WEIGHT_BYTES
         return Schedule(block_rows, self.column_blocks, 1 if row_by_row else 2048 // block_rows)
@@ -172,6 +173,16 @@ class GemmSpec(Product, ABC):
 
 def tile_warps(config: GemmConfig) -> int:
     return CONSUMER_WARPS // (1 + config.pingpong)
+
+
+def promoted_width(config: GemmConfig) -> int:
+    """Returns how many columns of a strip are multiplied at once, into registers of their own."""
+    fits = (config.strips + 1) * config.tile_n <= 2 * MAX_ACCUMULATORS
+    return config.tile_n if fits else config.tile_n // 2
+
+
+def promoting_registers(config: GemmConfig) -> int:
+    return (config.strips * config.tile_n + promoted_width(config)) // 2
 
 
 def sums_each_tile(column_blocks: int, exchanges: bool) -> bool:

@@ -12,7 +12,6 @@ from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from normfuse.compat import torch_private
@@ -24,28 +23,21 @@ from normfuse.extend.tracing.region import Region, fuse
 from normfuse.launch.devices import reason_for_torch
 from normfuse.launch.layout import as_rows
 from normfuse.ops.dispatch.records import tensors_in
-from normfuse.ops.dispatch.registration import any_needs_grad, library, without_autocast
+from normfuse.ops.dispatch.registration import any_needs_grad, without_autocast
 from normfuse.ops.functions import op
 from normfuse.ops.functions.planning import describe, plan_region
-from normfuse.ops.steps import checks, routing
+from normfuse.ops.functions.products import MARKED_LINEARS, linears
+from normfuse.ops.steps import routing
+from normfuse.ops.steps.fp8_operands import gemm_inputs
 from normfuse.ops.steps.gemm_arguments import checked_weights, refuse_dtensor
 from normfuse.ops.steps.schema_types import PackedConfig, pack_config
 from normfuse.planning.heuristics import Explanation
 from normfuse.program.ir import parse
 from normfuse.protocol.config import GemmConfig
+from normfuse.reference.saturation import saturating_casts
 
 Function = Callable[..., object]
-Products = Callable[[Tensor, list[Tensor], PackedConfig], list[Tensor]]
-
-
-def _linears(x: Tensor, weights: list[Tensor], config: PackedConfig) -> list[Tensor]:
-    return [F.linear(x, weight) for weight in weights]
-
-
-# It marks, in Dynamo's graph, the products to which the function applies.
-library.define("products(Tensor x, Tensor[] weights, int[]? config) -> Tensor[]")
-library.impl("products", _linears, "CompositeImplicitAutograd")
-_PRODUCTS = torch.ops.normfuse.products.default
+Products = Callable[[Tensor, list[Tensor], PackedConfig, bool], list[Tensor]]
 
 
 class FunctionCall(NamedTuple):
@@ -57,9 +49,10 @@ class FunctionCall(NamedTuple):
     function: Function
     keywords: Mapping[str, object]
     config: PackedConfig
+    fast_accum: bool
 
-    def run(self, products: Products = _linears) -> object:
-        found = products(self.x, self.weights, self.config)
+    def run(self, products: Products = linears) -> object:
+        found = products(self.x, self.weights, self.config, self.fast_accum)
         return self.function(tuple(found) if self.is_tuple else found[0], **self.keywords)
 
 
@@ -69,18 +62,25 @@ def check_call(
     function: Function,
     keywords: Mapping[str, object],
     config: GemmConfig | None,
+    fast_accum: bool,
 ) -> FunctionCall:
     packed_config = pack_config(config)
     refuse_dtensor(x)
-    inputs = checks.Inputs(x)
+    inputs = gemm_inputs(x, fast_accum)
     weights = [inputs.cast(each) for each in checked_weights(inputs, weight, x.shape[-1])]
     is_tuple = isinstance(weight, (tuple, list))
-    return FunctionCall(inputs.cast(x), weights, is_tuple, function, keywords, packed_config)
+    return FunctionCall(
+        inputs.cast(x), weights, is_tuple, function, keywords, packed_config, fast_accum
+    )
 
 
 def call_function(call: FunctionCall) -> object:
     def run() -> object:
-        return call.run(_PRODUCTS) if torch.compiler.is_dynamo_compiling() else _call_eagerly(call)
+        return (
+            call.run(MARKED_LINEARS)
+            if torch.compiler.is_dynamo_compiling()
+            else _call_eagerly(call)
+        )
 
     if torch.compiler.is_dynamo_compiling():
         return torch_private.call_after_dynamo(_fusing, run)
@@ -146,12 +146,12 @@ def _trace_call(call: FunctionCall) -> _Traced:
 
 def _recorded_products(recorder: Recording, args: Sequence[object]) -> list[Tensor]:
     with torch_private.without_torch_functions():
-        products: list[Tensor] = recorder.call(_PRODUCTS, args, {})
+        products: list[Tensor] = recorder.call(MARKED_LINEARS, args, {})
     return products
 
 
 def _trace(like: Tensor, run: Callable[[Recording], object], is_compiled: bool) -> _Traced:
-    recorder = Recording(like, {_PRODUCTS: _linears})
+    recorder = Recording(like, {MARKED_LINEARS: linears})
     try:
         with recorder:
             result = run(recorder)
@@ -176,7 +176,7 @@ def _unfused(obstacle: Unfusable, recorder: Recording) -> _Traced:
         plan = Explanation("torch", reason)
     else:
         plan = Explanation("split", str(obstacle))
-    if any(config for _, _, config in (node.args for node in recorder.whole_calls)):
+    if any(config for _, _, config, _ in (node.args for node in recorder.whole_calls)):
         raise routing.cannot_pin(plan.reason) from None
     return _Traced(plan, x.device, is_refused=is_refused)
 
@@ -209,7 +209,9 @@ def _region_of(recorder: Recording, outputs: Sequence[Tensor]) -> Region:
 def _finish(traced: _Traced, run_unfused: Callable[[], object]) -> object:
     if traced.region is None or not takes_op(traced.plan, traced.device):
         routing.announce(traced.device, traced.plan, on_any_device=traced.is_refused)
-        return run_unfused()
+        may_cast = traced.region is None or traced.region.casts_to_fp8
+        with saturating_casts() if may_cast else nullcontext():
+            return run_unfused()
     # The graph has autocast's conversions in it already.
     is_autocast = traced.device.type != "meta" and torch.is_autocast_enabled(traced.device.type)
     with without_autocast(traced.device) if is_autocast else nullcontext():
@@ -227,6 +229,7 @@ def _launch(
     x: Tensor,
     weights: list[Tensor],
     config: PackedConfig,
+    fast_accum: bool,
     program: str,
     tensors: list[Tensor],
     floats: list[float],
@@ -242,6 +245,7 @@ def _launch(
         floats=list(floats),
         integers=list(integers),
         for_backward=for_backward,
+        fast_accum=fast_accum,
     )
     outputs, parsed = op.gemm_program(arguments), parse(program)
     each = len(outputs) * parsed.parts // len(weights)

@@ -23,9 +23,11 @@ from normfuse.ops.dispatch.registration import RegisteredOp, without_autocast
 from normfuse.ops.functions.problems import problem_of
 from normfuse.ops.functions.running import Segment, empty_outputs, run_in_kernel, run_in_torch
 from normfuse.ops.steps import routing
+from normfuse.ops.steps.fp8_operands import product_dtype, with_operands
 from normfuse.ops.steps.schema_types import PackedConfig, unpack_config
 from normfuse.program.derivative import Origin, depends_on, differentiate, saved_nodes, with_saving
 from normfuse.program.ir import Program, parse
+from normfuse.reference.saturation import cast
 
 _SHORTEST_K = 8
 
@@ -42,6 +44,7 @@ class Arguments(NamedTuple):
     integers: list[Symbolic]
     for_backward: bool
     """Each segment's outputs are then followed by what backward needs."""
+    fast_accum: bool = False
 
 
 def program_to_run(program: Program, width: int, dtype: torch.dtype, for_backward: bool) -> Program:
@@ -49,7 +52,7 @@ def program_to_run(program: Program, width: int, dtype: torch.dtype, for_backwar
 
 
 def _as_run(arguments: Arguments) -> tuple[Program, list[Segment]]:
-    width, dtype = arguments.weights[0].shape[0], arguments.x.dtype
+    width, dtype = arguments.weights[0].shape[0], product_dtype(arguments.x)
     program = program_to_run(parse(arguments.program), width, dtype, arguments.for_backward)
     return program, _segments(program, arguments)
 
@@ -79,11 +82,12 @@ def _forward(arguments: Arguments) -> list[Tensor]:
     x, (program, segments) = arguments.x, _as_run(arguments)
     rows, k = x.shape
     problem = problem_of(program, rows, k, tuple(segment.width for segment in segments))
+    problem = with_operands(problem, x, arguments.weights, arguments.fast_accum)
     plan = routing.plan_gemm(x.device, x.dtype, problem, unpack_config(arguments.config))
     if plan.config:
-        return run_in_kernel(program, x, segments, plan.config)
+        return run_in_kernel(program, x, segments, plan.config, arguments.fast_accum)
     routing.announce(x.device, plan)
-    return run_in_torch(program, x, segments)
+    return run_in_torch(program, x, segments, arguments.fast_accum)
 
 
 class _SavedSegment(NamedTuple):
@@ -107,7 +111,7 @@ class _Saved(NamedTuple):
 
 def _save(arguments: Arguments, outputs: list[Tensor]) -> Tape[_Saved]:
     program, x, remaining = parse(arguments.program), arguments.x, iter(outputs)
-    segments, frozen, dtype = [], [], DTYPE_NAMES[x.dtype]
+    segments, frozen, dtype = [], [], DTYPE_NAMES[product_dtype(x)]
     for segment in _segments(program, arguments) if arguments.for_backward else ():
         width, inputs = int(segment.width), segment.inputs
         products = zip(program.find("product"), segment.weights, strict=True)
@@ -155,7 +159,7 @@ def _gradients(
 ) -> dict[int, Tensor]:
     """Returns the gradient of each trained product and input that gets one, by its node."""
     weight, *_ = saved.weights
-    width, dtype = int(weight.shape[0]), DTYPE_NAMES[x.dtype]
+    width, dtype = int(weight.shape[0]), DTYPE_NAMES[product_dtype(x)]
     backward, origins = differentiate(program, width, dtype, saved.trained, tuple(incoming))
     known = dict(zip(saved.origins, saved.values, strict=True))
     known |= {Origin("gradient", index): grad for index, grad in incoming.items()}
@@ -187,7 +191,7 @@ def _run_alone(
     is_copy = all(node.op in ("tile", "store") for node in program.nodes)
     if is_copy:
         stores = [program.nodes[index] for index in program.outputs]
-        return [inputs[node.operands[0]].to(getattr(torch, node.dtype)) for node in stores]
+        return [cast(inputs[node.operands[0]], getattr(torch, node.dtype)) for node in stores]
     if type(x) not in PLAIN_TENSORS:
         return run_in_torch(program, x, [Segment([weight], inputs)])
     arguments = Arguments(

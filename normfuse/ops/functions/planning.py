@@ -14,6 +14,7 @@ from normfuse.ops.dispatch.registration import any_needs_grad
 from normfuse.ops.functions.op import program_to_run
 from normfuse.ops.functions.problems import problem_of
 from normfuse.ops.steps import routing
+from normfuse.ops.steps.fp8_operands import product_dtype, with_operands
 from normfuse.ops.steps.schema_types import unpack_config
 from normfuse.planning import routes
 from normfuse.planning.heuristics import Explanation
@@ -29,7 +30,8 @@ def plan_region(
     region: Region, inputs: Sequence[Tensor], is_compiled: bool
 ) -> Explanation[GemmConfig]:
     x, *_ = inputs  # Unlike the region's fake one, it can say that it is on an imagined GPU.
-    config = unpack_config(region.options[0])
+    packed_config, _ = region.options
+    config = unpack_config(packed_config)
     if reason := reason_for_torch(x.device, x.dtype):
         if config and x.device.type != "meta":
             raise routing.cannot_pin(reason)
@@ -39,6 +41,7 @@ def plan_region(
         first, *_ = [routing.plan_gemm(x.device, x.dtype, each, config) for each in problems]
         return first
     unfused = _compiled_work(region) if is_compiled else _eager_work(region)
+    unfused = unfused._replace(product_bytes=product_dtype(region.x).itemsize)
     return routes.plan_function(
         hardware_of(x.device.index), DTYPE_NAMES[x.dtype], problems, unfused
     )
@@ -46,12 +49,13 @@ def plan_region(
 
 def _problems(region: Region, is_training: bool) -> tuple[Problem, ...]:
     *leading, k = map(_size, region.x.shape)
-    problems = []
+    (_, fast_accum), dtype, problems = region.options, product_dtype(region.x), []
     for kernel in region.kernels:
         products = kernel.given(kernel.program.find("product")[:1])
         widths = tuple(_size(region.widths[number]) for number in products)
-        program = program_to_run(kernel.program, widths[0], region.x.dtype, is_training)
-        problems.append(problem_of(program, math.prod(leading), k, widths))
+        program = program_to_run(kernel.program, widths[0], dtype, is_training)
+        problem = problem_of(program, math.prod(leading), k, widths)
+        problems.append(with_operands(problem, region.x, region.weights, fast_accum))
     return tuple(problems)
 
 
@@ -67,12 +71,13 @@ def _eager_work(region: Region) -> Unfused:
 
 def _compiled_work(region: Region) -> Unfused:
     """Inductor makes one kernel of it, and reads its output again for a sum over rows."""
-    nbytes = launches = 0
+    nbytes, launches, product_bytes = 0, 0, product_dtype(region.x).itemsize
     for kernel, problem in zip(region.kernels, _problems(region, False), strict=True):
         sums = bool(kernel.program.find("column_sums", "sample_sums"))
-        item_bytes = 2 * (kernel.program.parts + sums) + problem.input_bytes + problem.output_bytes
+        item_bytes = product_bytes * kernel.program.parts + 2 * sums
+        item_bytes += problem.input_bytes + problem.output_bytes
         if max(problem.widths) > _WIDEST_ROW_THAT_INDUCTOR_HOLDS:  # Each round reads it again.
-            item_bytes += max(problem.exchanges - 1, 0) * (2 + problem.input_bytes)
+            item_bytes += max(problem.exchanges - 1, 0) * (product_bytes + problem.input_bytes)
         nbytes += problem.rows * sum(problem.widths) * item_bytes
         launches += len(problem.widths) + 2 * sums
     return Unfused(nbytes, launches, is_compiled=True)

@@ -16,6 +16,7 @@ from normfuse.ops.dispatch.registration import RegisteredOp, without_autocast
 from normfuse.ops.functions.problems import problem_of
 from normfuse.ops.functions.running import Segment, empty_output, launch_program, run_in_torch
 from normfuse.ops.steps import routing
+from normfuse.ops.steps.fp8_operands import with_operands
 from normfuse.planning import heuristics
 from normfuse.program.ir import Program, parse
 
@@ -32,6 +33,7 @@ class Arguments(NamedTuple):
     """This lists the program's outputs, by their places among them, as they are returned."""
     counts: list[int]
     """Each returned tensor holds so many of those, side by side."""
+    fast_accum: bool
 
 
 class IntoArguments(NamedTuple):
@@ -82,25 +84,29 @@ def _fill(arguments: Arguments, returned: Sequence[Tensor]) -> None:
     outputs = [by_place[place] for place in range(len(by_place))]
 
     problem = problem_of(program, len(x), sum(each.shape[1] for each in xs), (segment.width,))
+    problem = with_operands(problem, x, segment.weights, arguments.fast_accum)
     plan = routing.plan_gemm(x.device, x.dtype, problem)
     if plan.route == "split":  # Tuning has timed an eager function, and this graph has none.
         plan = heuristics.choose(problem, hardware_of(x.device.index))
     if plan.config:
-        launch_program(program, xs, [segment], [outputs], plan.config)
+        launch_program(program, xs, [segment], [outputs], plan.config, arguments.fast_accum)
     else:
         routing.announce(x.device, plan)
-        values = [each.clone() for each in _in_torch(program, xs, segment)]  # One may be an input.
+        found = _in_torch(program, xs, segment, arguments.fast_accum)
+        values = [each.clone() for each in found]  # One may be an input.
         for output, value in zip(outputs, values, strict=True):
             output.copy_(value)
 
 
-def _in_torch(program: Program, xs: Sequence[Tensor], segment: Segment) -> list[Tensor]:
+def _in_torch(
+    program: Program, xs: Sequence[Tensor], segment: Segment, fast_accum: bool
+) -> list[Tensor]:
     x, *others = xs
     if others:
         with without_autocast(x.device):
             x = torch.cat(list(xs), 1)
             segment = segment._replace(weights=[torch.cat(list(segment.weights), 1)])
-    return run_in_torch(program, x, [segment])
+    return run_in_torch(program, x, [segment], fast_accum)
 
 
 gemm_region = RegisteredOp("gemm_region", Arguments, _forward, _fake)

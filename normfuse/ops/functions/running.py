@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from normfuse.launch import epilogues
 from normfuse.launch.sums import launch_with_sums
 from normfuse.ops.dispatch.registration import without_autocast
+from normfuse.ops.functions.products import linear
 from normfuse.program.ir import INPUTS, OUTPUTS, Program
 from normfuse.protocol.config import GemmConfig
 from normfuse.reference.programs import evaluate
@@ -44,10 +44,10 @@ def empty_output(
 
 
 def run_in_kernel(
-    program: Program, x: Tensor, segments: Sequence[Segment], config: GemmConfig
+    program: Program, x: Tensor, segments: Sequence[Segment], config: GemmConfig, fast_accum: bool
 ) -> list[Tensor]:
     outputs = [empty_outputs(program, x, segment) for segment in segments]
-    launch_program(program, [x], segments, outputs, config)
+    launch_program(program, [x], segments, outputs, config, fast_accum)
     return [output for own in outputs for output in own]
 
 
@@ -57,6 +57,7 @@ def launch_program(
     segments: Sequence[Segment],
     outputs: Sequence[Sequence[Tensor]],
     config: GemmConfig,
+    fast_accum: bool,
 ) -> None:
     """Fills each segment's outputs. With several `xs` the product is a sum, of one for each."""
     arguments, operands = [], program.find(*INPUTS, *OUTPUTS)
@@ -64,15 +65,19 @@ def launch_program(
         values = {**segment.inputs, **dict(zip(program.outputs, own, strict=True))}
         arguments.append([values[index] for index in operands])
     weights = [weight for segment in segments for weight in segment.weights]
-    launch_with_sums(epilogues.function(program), config, xs, weights, arguments)
+    launch_with_sums(
+        epilogues.function(program), config, xs, weights, arguments, fast_accum=fast_accum
+    )
 
 
-def run_in_torch(program: Program, x: Tensor, segments: Sequence[Segment]) -> list[Tensor]:
+def run_in_torch(
+    program: Program, x: Tensor, segments: Sequence[Segment], fast_accum: bool = False
+) -> list[Tensor]:
     outputs = []
     with without_autocast(x.device):
         for segment in segments:
             pairs = zip(program.find("product"), segment.weights, strict=False)
-            products = {index: F.linear(x, weight) for index, weight in pairs}
+            products = {index: linear(x, weight, fast_accum) for index, weight in pairs}
             shape = x.shape[0], segment.width
             outputs += evaluate(program, {**segment.inputs, **products}, shape, x)
     return outputs

@@ -10,20 +10,26 @@ from normfuse.extend import intake
 from normfuse.ops.dispatch.sharding import is_dtensor
 from normfuse.protocol.activation import Activation
 from normfuse.reference.norms import Norm
+from normfuse.reference.saturation import FP8_DTYPES
 
 _NORMS = ("rms", "layer")
 _AUTOCAST_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-BYTE_DTYPES = (torch.bool, torch.int8, torch.uint8)
+BYTE_DTYPES = (torch.bool, torch.int8, torch.uint8, *FP8_DTYPES)
 _FLOAT_DTYPES = (*_AUTOCAST_DTYPES, torch.float64)
 
 
 class Inputs:
     """Checks an op's tensors against its first one, and knows the dtype to compute in."""
 
+    first_dtypes: Sequence[torch.dtype] = _FLOAT_DTYPES
+
     def __init__(self, x: Tensor, name: str = "x") -> None:
         _as_tensor(name, x)
-        if x.dtype not in _FLOAT_DTYPES:
-            raise TypeError(f"{name} has dtype {x.dtype}; allowed: {_listed(_FLOAT_DTYPES)}")
+        if x.dtype not in self.first_dtypes:
+            hint = "; only normfuse.gemm takes FP8" * (x.dtype in FP8_DTYPES)
+            raise TypeError(
+                f"{name} has dtype {x.dtype}; allowed: {_listed(self.first_dtypes)}{hint}"
+            )
         if x.dim() == 0:
             raise ValueError(f"{name} has shape []; it needs at least one dimension")
         self._name, self._device = name, x.device
@@ -34,7 +40,7 @@ class Inputs:
         self.dtype = torch.get_autocast_dtype(kind) if self.autocast else x.dtype
 
     def weight(self, name: str, given: object, k: int) -> Tensor:
-        weight = self.check(name, given, may_be_fp32=False)
+        weight = self._operand(name, given)
         if weight.dim() != 2 or weight.shape[1] != k:
             raise ValueError(
                 f"{name} has shape {list(weight.shape)}; it must be [out_features, {k}]"
@@ -107,6 +113,9 @@ class Inputs:
                 f" {_listed(allowed)}"
             )
         return tensor
+
+    def _operand(self, name: str, given: object) -> Tensor:
+        return self.check(name, given, may_be_fp32=False)
 
     def _on_device(self, name: str, given: object) -> Tensor:
         tensor = _as_tensor(name, given)

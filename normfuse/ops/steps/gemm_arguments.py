@@ -12,6 +12,7 @@ from normfuse.extend import intake, registry
 from normfuse.ops.dispatch.records import Symbolic
 from normfuse.ops.dispatch.sharding import is_dtensor
 from normfuse.ops.steps import checks
+from normfuse.ops.steps.fp8_operands import gemm_inputs, with_operands
 from normfuse.ops.steps.projection import is_pair
 from normfuse.ops.steps.schema_types import PackedConfig, pack_config
 from normfuse.planning.problem import Problem
@@ -34,6 +35,7 @@ from normfuse.protocol.kinds import (
     TensorKind,
 )
 from normfuse.reference.norms import statistics_dtype
+from normfuse.reference.saturation import FP8_DTYPES
 
 _DTYPES = torch.bfloat16, torch.float16, torch.float32, torch.float64, *checks.BYTE_DTYPES
 _ABSENT = -1
@@ -81,6 +83,7 @@ class GemmArguments(NamedTuple):
     slots: list[int]
     """For each segment and argument, it says where the value is in the list for its type."""
     config: PackedConfig
+    fast_accum: bool = False
 
     def segments(self) -> list[GivenSegment]:
         declared, slots = declarations(self.fusion), iter(self.slots)
@@ -111,7 +114,9 @@ class GemmArguments(NamedTuple):
             values = [operand.value for operand in first.operands if operand.kind is kind]
             return sum(v.itemsize for v in values if isinstance(v, (Tensor, torch.dtype)))
 
-        return Problem(
+        values = [operand.value for segment in segments for operand in segment.operands]
+        dtypes = [value.dtype if isinstance(value, Tensor) else value for value in values]
+        problem = Problem(
             rows=math.prod(first.extents.leading),
             k=first.extents.k,
             widths=tuple(segment.extents.width for segment in segments),
@@ -123,7 +128,9 @@ class GemmArguments(NamedTuple):
             paired=bool(fusion.paired),
             fusion=type(fusion).__name__,
             column_multiple=math.lcm(fusion.column_group, fusion.chunk_width or 1),
+            converts_fp8=any(dtype in FP8_DTYPES for dtype in dtypes),
         )
+        return with_operands(problem, self.x, self.weights, self.fast_accum)
 
 
 class Declarations(NamedTuple):
@@ -156,6 +163,7 @@ def check_gemm(
     fusion: object,
     given: Mapping[str, object],
     config: GemmConfig | None,
+    fast_accum: bool,
 ) -> GemmArguments:
     packed_config = pack_config(config)
     if not isinstance(fusion, Fusion):
@@ -163,7 +171,7 @@ def check_gemm(
             f"fusion is {fusion!r}; it must be an instance of normfuse.fusion.Fusion, or a function"
         )
     refuse_dtensor(x)
-    key, inputs, owner = intake.key_of(fusion), checks.Inputs(x), type(fusion).__name__
+    key, inputs, owner = intake.key_of(fusion), gemm_inputs(x, fast_accum), type(fusion).__name__
     declared = declarations(key)
     weights = checked_weights(inputs, weight, x.shape[-1])
     if declared.paired and not is_pair(weights):
@@ -186,6 +194,7 @@ def check_gemm(
         fusion=key,
         slots=[],
         config=packed_config,
+        fast_accum=fast_accum,
     )
     for index, width in enumerate(widths):
         extents = Extents(tuple(x.shape[:-1]), x.shape[-1], width)

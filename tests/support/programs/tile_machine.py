@@ -15,6 +15,7 @@ from normfuse.program.interpreter import interpret
 from normfuse.program.staging import exchanged_values
 from normfuse.reference import programs
 from normfuse.reference.random_bits import random_bits
+from normfuse.reference.saturation import cast
 
 CHUNK, EXTRA_ROWS = 32, 3
 
@@ -23,9 +24,9 @@ def interpret_on_cpu(monkeypatch):
     """Sends every function that can be fused through the op, and the op through this module."""
     interpreted = []
 
-    def run(program, x, segments):
+    def run(program, x, segments, fast_accum=False):
         if type(x) not in PLAIN_TENSORS or x.is_meta:
-            return run_in_torch(program, x, segments)
+            return run_in_torch(program, x, segments, fast_accum)
         interpreted.append(program)
         with torch.autocast("cpu", enabled=False):
             return [out for segment in segments for out in run_tiles(program, x, segment)]
@@ -145,7 +146,7 @@ class Operand:
         self._seen.append(chunk)
         left = self._tile.left + chunk * CHUNK
         target = torch.atleast_2d(self._tensor)[:, left : left + CHUNK]
-        target.copy_(values[:, : target.shape[1]])
+        target.copy_(cast(values[:, : target.shape[1]], target.dtype))
 
 
 class Machine:
@@ -165,7 +166,7 @@ class Machine:
         return 0 if name == "one" else torch.arange(self._tile.rows) // length % height
 
     def pack(self, values, dtype):
-        return values.to(getattr(torch, dtype))
+        return cast(values, getattr(torch, dtype))
 
     def hold(self, values, dtype):
         held = self.pack(values, dtype)

@@ -28,7 +28,6 @@ from normfuse.kernels.sm90.gemm.mainloop import MainLoop
 from normfuse.kernels.sm90.gemm.pipeline import Stages
 from normfuse.kernels.sm90.gemm.slots import TmaSlots
 from normfuse.kernels.sm90.tma import Descriptor, describe, load_operation
-from normfuse.protocol.config import TILE_K
 
 _PRODUCER_REGISTERS = 24
 
@@ -51,7 +50,7 @@ class Gemm:
         spec, config = self.spec, self.spec.config
         x_tmas = tuple(
             describe(
-                load_operation(config.cluster_n), x, (config.tile_m, TILE_K), spec.x_transposed
+                load_operation(config.cluster_n), x, (config.tile_m, spec.tile_k), spec.x_transposed
             )
             for x in xs
         )
@@ -59,7 +58,7 @@ class Gemm:
             describe(
                 load_operation(config.cluster_m),
                 w,
-                (spec.tile_width, TILE_K),
+                (spec.tile_width, spec.tile_k),
                 spec.weight_transposed,
             )
             for w in weights

@@ -3,6 +3,7 @@
 It holds one or two *strips* of 64 rows, each one WGMMA tall.
 """
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
@@ -16,10 +17,10 @@ from normfuse.kernels.common.fragment import DTYPES, Fragment, copied, pinned
 from normfuse.kernels.common.preview import RowPreview
 from normfuse.kernels.gemm.layouts import swizzled
 from normfuse.kernels.gemm.scanning import PIECE_WIDTH, inside_piece, start_scan, visit
-from normfuse.kernels.gemm.spec import GemmSpec
+from normfuse.kernels.gemm.spec import GemmSpec, promoted_width
 from normfuse.kernels.gemm.tile import Accumulator
 from normfuse.kernels.sm90.gemm.pipeline import Stages, Step
-from normfuse.protocol.config import TILE_K
+from normfuse.protocol.config import FP8_NAMES, TILE_K
 from normfuse.protocol.fusion import InputScan, Piece
 
 _PIECES = TILE_K // PIECE_WIDTH
@@ -31,18 +32,10 @@ class MainLoop:
         self._spec, self._stages, self._x = spec, stages, x
         config, scans = spec.config, spec.fusion.scans_input
         self._strips = range(config.strips)
-        major = {False: OperandMajorMode.K, True: OperandMajorMode.MN}
-        self._instruction = warpgroup.MmaF16BF16Op(
-            DTYPES[spec.dtype],
-            Float32,
-            (64, config.tile_n, PIECE_WIDTH),
-            warpgroup.OperandSource.RMEM if scans else warpgroup.OperandSource.SMEM,
-            major[spec.x_transposed and not scans],
-            major[spec.weight_transposed],
-        )
+        self._instruction = _wgmma(spec, promoted_width(config) if spec.promotes else config.tile_n)
         mma = cute.make_tiled_mma(self._instruction)
         own_rows = 0 if config.pingpong else group
-        sX = cute.local_tile(stages.sX, (64 * config.strips, TILE_K), (own_rows, 0, None))
+        sX = cute.local_tile(stages.sX, (64 * config.strips, spec.tile_k), (own_rows, 0, None))
         self._tCrW = mma.make_fragment_B(mma.get_slice(0).partition_B(stages.sW))
         self._accumulator_shape = mma.partition_shape_C((64 * config.strips, config.tile_n))
         if scans:
@@ -67,6 +60,8 @@ class MainLoop:
         `rows_of` gives a strip's row indices. Returns each strip's accumulator and, if the fusion
         scans `x`, its scan.
         """
+        if self._spec.promotes:
+            return self._multiply_and_promote(turn, hand_over)
         accumulator = cute.make_rmem_tensor(self._accumulator_shape, Float32)
         scans: Sequence[InputScan | None] = [None for _ in self._strips]
         if self._spec.fusion.scans_input:
@@ -93,11 +88,10 @@ class MainLoop:
             yield whole_steps, False, leftover
 
     def _multiply(
-        self, accumulator: cute.Tensor, tCrX: cute.Tensor, step: Step, piece: int, first: bool
+        self, accumulator: cute.Tensor, tCrX: cute.Tensor, tCrW: cute.Tensor, adds: bool
     ) -> None:
         atom = cute.make_mma_atom(self._instruction)
-        atom.set(warpgroup.Field.ACCUMULATE, piece > 0 or not first)
-        tCrW = self._tCrW[None, None, piece, step.weight_slot]
+        atom.set(warpgroup.Field.ACCUMULATE, adds)
         cute.gemm(atom, accumulator, tCrX, tCrW, accumulator)
 
     def _multiply_from_shared(self, accumulator: cute.Tensor, turn: Int32) -> None:
@@ -108,11 +102,44 @@ class MainLoop:
             warpgroup.fence()
             for piece in range(_PIECES):
                 tCrX = self._tCrX[None, None, piece, step.stage]
-                self._multiply(accumulator, tCrX, step, piece, first)
+                tCrW = self._tCrW[None, None, piece, step.weight_slot]
+                self._multiply(accumulator, tCrX, tCrW, piece > 0 or not first)
             warpgroup.commit_group()
             if not first:
                 warpgroup.wait_group(1)
                 stages.release(stages.step(turn, k - 1))
+
+    def _multiply_and_promote(
+        self, turn: Int32, hand_over: Callable[[], None]
+    ) -> list[Accumulator]:
+        """Each slice of the tile is multiplied alone, and then added to its total in fp32.
+
+        The tensor cores would idle meanwhile, but for the other warpgroup of a cooperative tile.
+        """
+        stages, (fragment, strips, slices) = self._stages, self._accumulator_shape
+        totals = cute.make_rmem_tensor((fragment, slices, strips), Float32)
+        # Given registers for each slice, ptxas would overlap them, spill, and serialise the WGMMAs.
+        step_sums = cute.make_rmem_tensor((fragment,), Float32)
+        places = list(itertools.product(range(strips), range(slices)))
+        for k, first, _ in self._steps():
+            step = stages.step(turn, k)
+            stages.wait(step)
+            for strip, part in places:
+                total = totals[None, part, strip]
+                own = total if first else step_sums
+                warpgroup.fence()
+                for piece in range(_PIECES):
+                    tCrX = cute.append_ones(self._tCrX[None, strip, piece, step.stage])
+                    tCrW = cute.append_ones(self._tCrW[None, part, piece, step.weight_slot])
+                    self._multiply(cute.append_ones(own, 3), tCrX, tCrW, piece > 0)
+                warpgroup.commit_group()
+                warpgroup.wait_group(0)
+                if (strip, part) == places[-1]:
+                    stages.release(step)
+                if not first:
+                    total.store(pinned(total.load() + own.load()))
+        hand_over()
+        return [Accumulator(totals[None, 0, strip], None) for strip in self._strips]
 
     def _read_x(self, step: Step, strip: int, piece: int) -> Fragment:
         dtype, rows = DTYPES[self._spec.dtype], step.stage * self._spec.config.tile_m + strip * 64
@@ -158,7 +185,9 @@ class MainLoop:
                         operand.store(visit(scans[strip], view).reshape(operand.shape))
                 warpgroup.fence()
                 for piece in half:
-                    self._multiply(accumulator, tCrX[None, None, piece], step, piece, first)
+                    tCrW = self._tCrW[None, None, piece, step.weight_slot]
+                    adds = piece > 0 or not first
+                    self._multiply(accumulator, tCrX[None, None, piece], tCrW, adds)
                 warpgroup.commit_group()
                 warpgroup.wait_group(1)
                 if half.start == 0 and not first:
@@ -171,6 +200,20 @@ class MainLoop:
         If the scan leaves one unchanged, CUDA 12's ptxas sees through `pinned` and loads it early.
         """
         return pinned(values) if self._zero is None else copied(values, self._zero)
+
+
+def _wgmma(spec: GemmSpec, width: int) -> warpgroup.MmaF16BF16Op | warpgroup.MmaF8Op:
+    scans, major = spec.fusion.scans_input, {False: OperandMajorMode.K, True: OperandMajorMode.MN}
+    details = (
+        Float32,
+        (64, width, spec.tile_k // _PIECES),
+        warpgroup.OperandSource.RMEM if scans else warpgroup.OperandSource.SMEM,
+        major[spec.x_transposed and not scans],
+        major[spec.weight_transposed],
+    )
+    if spec.dtype in FP8_NAMES:
+        return warpgroup.MmaF8Op(DTYPES[spec.dtype], DTYPES[spec.weight_dtype], *details)
+    return warpgroup.MmaF16BF16Op(DTYPES[spec.dtype], *details)
 
 
 def _swizzled(address: Int32) -> Int32:

@@ -25,7 +25,7 @@ from normfuse.kernels.gemm.scheduler import TileScheduler
 from normfuse.kernels.gemm.spec import GemmSpec
 from normfuse.kernels.sm90.gemm.slots import weight_slots
 from normfuse.kernels.sm90.tma import Descriptor, TileCopy
-from normfuse.protocol.config import TILE_K
+from normfuse.protocol.config import STEP_BYTES, TILE_K
 
 _PREFETCH_STEPS = 8
 
@@ -47,10 +47,10 @@ class Stages:
     def __init__(self, spec: GemmSpec, smem: SmemAllocator, scheduler: TileScheduler) -> None:
         self._spec, self._scheduler = spec, scheduler
         config, buffers, dtype = spec.config, spec.buffers, DTYPES[spec.dtype]
-        self._x_bytes, self._weight_bytes = 2 * TILE_K * config.tile_m, 2 * TILE_K * config.tile_n
+        self._x_bytes, self._weight_bytes = STEP_BYTES * config.tile_m, STEP_BYTES * config.tile_n
 
         x_memory = smem.allocate(buffers.stages * self._x_bytes, byte_alignment=1024)
-        x_layout = tile_layout(dtype, (config.tile_m, TILE_K), spec.x_transposed)
+        x_layout = tile_layout(dtype, (config.tile_m, spec.tile_k), spec.x_transposed)
         self.sX = tile_slots(x_memory, dtype, x_layout, buffers.stages, self._x_bytes)
 
         slots = spec.k_steps if buffers.resident_weight else buffers.stages
@@ -126,7 +126,7 @@ class Stages:
         x_copies = [TileCopy(x, self.sX) for x in xs]
         weight_copies = [TileCopy(weight, self._sW_parts) for weight in weights]
         vector_copy = None if vector is None else TileCopy(vector, self._sVector)
-        streamed_bytes = self._x_bytes + (0 if vector is None else 2 * TILE_K)
+        streamed_bytes = self._x_bytes + (0 if vector is None else STEP_BYTES)
         per_term = len(weights) // len(xs)
 
         for turn in runtime_range(0, scheduler.turns):

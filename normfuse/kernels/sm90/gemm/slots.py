@@ -13,16 +13,18 @@ from normfuse.kernels.gemm.product import Product
 from normfuse.kernels.gemm.slots import TileSlots
 from normfuse.kernels.sm90.matrices import TmaInputRing, TmaOutputRing
 from normfuse.kernels.sm90.tma import Descriptor
-from normfuse.protocol.config import TILE_K
+from normfuse.protocol.config import STEP_BYTES
 
 
 def weight_slots(spec: Product, smem: SmemAllocator, count: int) -> tuple[cute.Tensor, cute.Tensor]:
     """Returns them as WGMMA reads them, and as TMA fills them: in halves, for a pair."""
-    dtype, nbytes = DTYPES[spec.dtype], 2 * TILE_K * spec.config.tile_n
+    dtype, nbytes = DTYPES[spec.weight_dtype], STEP_BYTES * spec.config.tile_n
     memory = smem.allocate(count * nbytes, byte_alignment=1024)
-    whole = tile_layout(dtype, (spec.config.tile_n, TILE_K), spec.weight_transposed, spec.parts)
+    whole = tile_layout(
+        dtype, (spec.config.tile_n, spec.tile_k), spec.weight_transposed, spec.parts
+    )
     tiles = tile_slots(memory, dtype, whole, count, nbytes)
-    part = tile_layout(dtype, (spec.tile_width, TILE_K), spec.weight_transposed)
+    part = tile_layout(dtype, (spec.tile_width, spec.tile_k), spec.weight_transposed)
     return tiles, tile_slots(memory, dtype, part, count * spec.parts, nbytes // spec.parts)
 
 

@@ -4,8 +4,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 
-from normfuse.kernels.gemm.spec import CONSUMER_WARPS, WARP_ROWS, Buffers, GemmSpec
-from normfuse.protocol.config import ITEM_BYTES, TILE_K
+from normfuse.kernels.gemm.spec import (
+    CONSUMER_WARPS,
+    WARP_ROWS,
+    Buffers,
+    GemmSpec,
+    promoting_registers,
+)
+from normfuse.protocol.config import ITEM_BYTES, MAX_ACCUMULATORS, STEP_BYTES
 from normfuse.protocol.kinds import ColumnVectorKind
 
 _PADDING_BYTES = 256
@@ -23,14 +29,17 @@ class Sm90GemmSpec(GemmSpec):
             return 0
         vectors = self.segments[0].of_kind(ColumnVectorKind)
         registers = accumulate(self.tile_width * ITEM_BYTES[v.dtype] // 16 for v in vectors)
-        return sum(total <= self._spare_registers for total in registers)
+        spare = self._spare_registers
+        if self.promotes:
+            spare = min(spare, MAX_ACCUMULATORS - promoting_registers(self.config))
+        return sum(total <= spare for total in registers)
 
     def shared_bytes(self, buffers: Buffers) -> int:
         config = self.config
         weight_slots = self.k_steps if buffers.resident_weight else buffers.stages
-        main_loop = 2 * TILE_K * (config.tile_m * buffers.stages + config.tile_n * weight_slots)
+        main_loop = STEP_BYTES * (config.tile_m * buffers.stages + config.tile_n * weight_slots)
         if self.k_vector_index is not None:
-            main_loop += 2 * TILE_K * (buffers.stages + 1)
+            main_loop += STEP_BYTES * (buffers.stages + 1)
         inbox_rows = (
             2 * CONSUMER_WARPS * WARP_ROWS * config.cluster_n if self.exchange == "cluster" else 0
         )
