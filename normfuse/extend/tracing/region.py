@@ -18,6 +18,7 @@ from normfuse.extend.tracing.views import REORDERINGS, VIEWS
 from normfuse.program.activations import with_tuned_activations
 from normfuse.program.builder import Builder, Built, Value
 from normfuse.program.ir import Program, ancestors
+from normfuse.program.row_factors import with_row_factors_outside
 from normfuse.reference.saturation import FP8_DTYPES, call_saturating
 
 
@@ -81,7 +82,7 @@ def fuse(
 
     kernels: list[Kernel] = []
     for group in _by_products(builder, wanted):
-        built = with_tuned_activations(builder.build(group))
+        built = with_row_factors_outside(with_tuned_activations(builder.build(group)))
         alike = next((each for each in kernels if _may_share(each.program, built)), None)
         if alike is None:
             kernels.append(alike := Kernel(built.program, [], graph.call_function(launch)))

@@ -9,6 +9,7 @@ import normfuse
 from examples import fp8_mlp
 from normfuse import GemmConfig
 from normfuse.ops.functions import products
+from normfuse.program.demands import demands_of
 from tests.support import fp8, harness
 from tests.support.architectures import planning_as
 from tests.support.fp8 import E4M3, E5M2, add_norm_quantize, arguments_for
@@ -184,6 +185,7 @@ def test_hopper_fuses_each_function(function, fast_accum, untried_kernels):
     (spec,) = planned_specs(normfuse.gemm, arguments)
     assert (spec.dtype, spec.k_steps, spec.promotes) == ("float8_e4m3fn", 16, not fast_accum)
     assert fast_accum or not spec.config.pingpong
+    assert demands_of(spec.fusion.program).exchanges <= 1  # A maximum joins the norm's sum.
 
 
 def test_explain_says_why_not(untried_kernels):

@@ -60,6 +60,11 @@ def native_layer_norm_backward(p, tile, rows, columns):
     )
 
 
+def scaled_after_norm(p, columns, rows):
+    h = F.rms_norm(p, columns.shape, columns, 1e-5) * rows
+    return h / (h.abs().amax(-1, keepdim=True) + 1)
+
+
 def ada_norm_backward(p, tile, by_sample):
     return p * (1 + by_sample), (p * tile).sum(1, keepdim=True), p.sum(1, keepdim=True)
 
@@ -123,6 +128,10 @@ FUNCTIONS = {
     "a loss": log_sum_exp_loss,
     "a total": lambda p: p.square().mean(),
     "scaled by its maximum": lambda p: p / p.abs().amax(-1, keepdim=True),
+    "a norm, scaled by its maximum": scaled_after_norm,
+    "a signed maximum after a factor": lambda p, rows: (
+        (p * (p.square().mean(-1, keepdim=True) * rows)).amax(-1) + p.detach().abs().sum(-1) / 256
+    ),
     "a norm of an input": lambda p, tile: p + F.layer_norm(tile, tile.shape[-1:]),
     "transformers' RoPE": transformers_rope,
     "rolled heads": lambda p, by_position: heads(p).roll(16, -1).flatten(-2) * by_position,
