@@ -18,6 +18,7 @@ _SHARED_BYTES_PER_CYCLE = 128
 _STEP_LATENCY_CYCLES = 290
 _SCANNED_STEP_LATENCY_CYCLES = 480
 _LOAD_LATENCY_CYCLES = 1400
+_INBOX_CYCLES, _NETWORK_CYCLES = 307, 128
 _DRAIN_CYCLES = 130  # A guess at the wait for a group's last WGMMA.
 _PROMOTION_SLOWDOWN = 1.15  # It is `_scaled_mm`'s on an H200.
 _RESIDENT_WEIGHT_BYTES = 128 * 1024
@@ -56,6 +57,8 @@ def fused_time(problem: Problem, config: GemmConfig, gpu: Hardware) -> float:
     if exchange and overflow > 0:  # Every turn sweeps the whole weight, and waits for DRAM.
         traffic += turns * overflow
         cycles *= 1.12
+    if exchange == "grid" and config.pingpong and problem.is_norm_after_large_weight:
+        cycles *= 1.2  # Measured on an H100. The cause is not known.
     memory = streaming_time(traffic, gpu)
     fits_cluster = problem.column_tiles(config) <= MAX_CLUSTER_SIZE
     is_crowded = problem.instructions or (problem.backward and fits_cluster)
@@ -122,7 +125,7 @@ def _portable_time(problem: Problem, config: GemmConfig, gpu: Hardware) -> float
 
 
 def _few_rows_time(problem: Problem, config: FewRowsConfig, gpu: Hardware) -> float:
-    """Its constants are the other kernel's, or counts of instructions. None is fitted yet."""
+    """Only the partial sums' cycles are fitted, to whole kernels' times on an H200."""
     division, capacity = Division(config, problem.k), gpu.capacity(config.cluster_k)
     grid = division.grid(max(problem.rows, 1), problem.column_tiles(config), capacity)
     step = max(
@@ -134,12 +137,13 @@ def _few_rows_time(problem: Problem, config: FewRowsConfig, gpu: Hardware) -> fl
     before = 2 * elements / _SM_INTAKE_BYTES_PER_CYCLE
     if problem.scan:
         before += 400 + elements * (11 if problem.scan == "layer" else 8) / 128
-    after = 400 + 45 * config.cluster_k
-    turn = max(division.steps * step, after) + config.tile_m * 4
+    # A strip's sums all go to one SM, and all the strips' through the cluster's one network.
+    after = config.cluster_k * max(_INBOX_CYCLES, _NETWORK_CYCLES * division.strips)
+    turn = max(division.steps * step, after)
     waves = _ceil_div(grid.row_blocks * grid.teams, capacity)
     streaming = waves * grid.turns * turn / gpu.cycles_per_microsecond
     memory = streaming_time(_operand_bytes(problem), gpu)
-    ends = waves * (before + after) / gpu.cycles_per_microsecond
+    ends = waves * (before + min(division.steps * step, after)) / gpu.cycles_per_microsecond
     return _HELPER_LAUNCH + ends + _overlapped(streaming, memory)
 
 

@@ -154,6 +154,8 @@ def fusing_pays(problem: Problem, fused: float, split: float, gpu: Hardware) -> 
     has_work = problem.reduces_rows or problem.scan or problem.activated or problem.input_bytes
     if not (has_work or problem.instructions):
         return fused <= 0.95 * split - 3  # For a bare GEMM, cuBLAS is the safer choice.
+    if problem.is_norm_after_large_weight:  # A close call goes to cuBLAS.
+        return fused <= 0.97 * split
     # Short calls are bound by the host, where one launch beats two.
     return fused <= split + (4 if problem.rows < 4096 else 0)
 
@@ -172,6 +174,7 @@ def _row_tilings(problem: Problem) -> Iterator[GemmConfig]:
     widest_tall = 128 if problem.backward or problem.input_bytes > 2 else 192
     widest_short = 192 if problem.backward or is_crowded else 256
     strains_l2 = problem.k % 16 and problem.k > 512 and problem.widths[0] > 256
+    strains_l2 = strains_l2 or problem.is_norm_after_large_weight
     if strains_l2 and not problem.backward and not problem.widths[0] % 8:
         yield GemmConfig(128, 256, 2, 1, pingpong=False)  # The tiling that asks least of it.
     for tile_m, widest in ((128, widest_tall), (64, widest_short)):

@@ -5,6 +5,8 @@ from typing import Literal, NamedTuple
 from normfuse.kernels.gemm.spec import sums_each_tile
 from normfuse.protocol.config import STEP_BYTES, GemmConfig
 
+_LARGE_WEIGHT_BYTES = 8 << 20
+
 
 class Problem(NamedTuple):
     """This is a GEMM of `[rows, k]` by one weight for each width, and the work around it."""
@@ -61,6 +63,12 @@ class Problem(NamedTuple):
         if self.reduces_rows:
             return max(self.widths)
         return self.k if self.scan else 0
+
+    @property
+    def is_norm_after_large_weight(self) -> bool:
+        """The built-in forward norm then gains little, and loses it in narrow tiles."""
+        is_forward_norm = self.reduces_rows and not (self.backward or self.fusion)
+        return is_forward_norm and self.k_bytes * self.weight_rows > _LARGE_WEIGHT_BYTES
 
     @property
     def weight_rows(self) -> int:

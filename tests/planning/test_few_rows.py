@@ -1,6 +1,7 @@
 """Where the planner and the backend choose the GEMM for few rows, and what they then launch."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -12,7 +13,8 @@ import normfuse
 from normfuse.compiler.fuse import fuse_norms
 from normfuse.compiler.policy import Policy
 from normfuse.planning import heuristics, tuned
-from normfuse.planning.hardware import H100
+from normfuse.planning.cost import fused_time
+from normfuse.planning.hardware import H100, H200
 from normfuse.planning.problem import Problem
 from normfuse.protocol.config import FewRowsConfig
 from tests.support import fusions, harness
@@ -45,6 +47,22 @@ def test_any_row_counts_share_three_tilings_that_can_be_pinned(problem):
     configs = {plan.config for plan in plans if isinstance(plan.config, FewRowsConfig)}
     assert len(configs) <= 3
     assert all(heuristics.pin(problem, TRYING, config).config == config for config in configs)
+
+
+def measured_cases():
+    report = json.loads((harness.ROOT / "docs/benchmarks/decoding.json").read_text())
+    assert report["gpu"] == H200.name
+    for result in report["results"]:
+        if found := re.search(r"(\d+)x64 tiles for few rows, K in (\d)", result["route"]):
+            rows, k, *widths = map(int, re.findall(r"\d+", result["name"]))
+            problem = Problem(rows, k, (widths[0],), scan="rms", paired=len(widths) == 2)
+            config = FewRowsConfig(*map(int, found.groups()))
+            yield pytest.param(problem, config, result["times"], id=result["name"])
+
+
+@pytest.mark.parametrize(("problem", "config", "times"), list(measured_cases()))
+def test_the_estimates_are_within_a_quarter_of_the_measured_times(problem, config, times):
+    assert fused_time(problem, config, H200) == pytest.approx(times["normfuse"], rel=0.25)
 
 
 @pytest.mark.usefixtures("untried_kernels")

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 
 import pytest
 from hypothesis import example, given
@@ -123,6 +124,25 @@ def test_the_estimates_are_within_a_quarter_of_the_measured_times_and_pick_the_f
     assert (plan.route == "fused") == (times["normfuse"] < times["unfused"])
     assert fused_time(problem, plan.config, H100) == pytest.approx(times["normfuse"], rel=0.25)
     assert split_time(problem, H100) == pytest.approx(times["unfused"], rel=0.25)
+
+
+def measured_norms():
+    """Yields each fused LayerNorm on aligned rows, with the tiling that was timed."""
+    for result in json.loads((ROOT / "docs/benchmarks/linear_norm.json").read_text())["results"]:
+        shape = re.fullmatch(r"(\d+)×(\d+)×(\d+) layer", result["name"])
+        tiling = re.search(r"(\d+)x(\d+) \S+ tiles, (\d)x(\d)", result["route"])
+        if shape and tiling and int(shape[3]) % 16 == 0:
+            rows, k, width = map(int, shape.groups())
+            config = GemmConfig(*map(int, tiling.groups()), "ping-pong" in result["route"])
+            problem = Problem(rows, k, (width,), reduces_rows=True)
+            yield pytest.param(problem, config, result["times"], id=result["name"])
+
+
+@pytest.mark.parametrize(("problem", "config", "times"), list(measured_norms()))
+def test_no_tiling_that_lost_to_cublas_is_chosen(problem, config, times):
+    chosen = heuristics.choose(problem, H100).config
+    assert fused_time(problem, config, H100) == pytest.approx(times["normfuse"], rel=0.25)
+    assert chosen != config if times["normfuse"] > 1.03 * times["unfused"] else chosen
 
 
 def test_an_h20_is_planned_at_its_own_tensor_rate():
