@@ -5,7 +5,6 @@ Past the range, PyTorch's own give infinity, NaN or the limit, by the dtype and 
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -63,6 +62,10 @@ def saturating_casts() -> AbstractContextManager[object]:
 
 class _SaturatingCasts(TorchFunctionMode):
     def __torch_function__(
-        self, function: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
+        self,
+        function: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
     ) -> object:
         return call_saturating(function, args, kwargs or {})

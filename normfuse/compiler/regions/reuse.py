@@ -124,7 +124,7 @@ def _write_over(call: Node, spent: dict[int, Node], sizes: Sizes) -> None:
             or emit(ops.empty.memory_format, shape_of(fake), dtype=fake.dtype, device=fake.device)
             for place, fake in enumerate(value(call))
         ]
-        named = dict(zip(gemm_region_into.layout.names, (*call.args, targets), strict=True))
+        named = dict(zip(gemm_region.layout.names, call.args, strict=True), returned=targets)
         filled = emit(
             operator.getitem, emit(functionalized(), gemm_region_into.overload, **named), 1
         )

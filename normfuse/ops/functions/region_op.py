@@ -21,7 +21,7 @@ from normfuse.planning import heuristics
 from normfuse.program.ir import Program, parse
 
 
-class Arguments(NamedTuple):
+class Region(NamedTuple):
     xs: list[Tensor]
     """With several, the product is the sum of each times its own weight."""
     weights: list[Tensor]
@@ -33,32 +33,37 @@ class Arguments(NamedTuple):
     """This lists the program's outputs, by their places among them, as they are returned."""
     counts: list[int]
     """Each returned tensor holds so many of those, side by side."""
-    fast_accum: bool
+
+
+class Arguments(NamedTuple):
+    region: Region
+    fast_accum: bool = False
 
 
 class IntoArguments(NamedTuple):
-    region: Arguments
+    region: Region
     returned: Written
     """They are contiguous, and their rows may span several dimensions."""
+    fast_accum: bool = False
 
 
-def _as_run(arguments: Arguments) -> tuple[Program, Segment]:
+def _as_run(arguments: Region) -> tuple[Program, Segment]:
     program = parse(arguments.program)
     nodes = (*program.tensors, *program.scalars, *program.integers)
     values = (*arguments.tensors, *arguments.floats, *arguments.integers)
     return program, Segment(arguments.weights, dict(zip(nodes, values, strict=True)))
 
 
-def _grouped(arguments: Arguments) -> list[list[int]]:
+def _grouped(arguments: Region) -> list[list[int]]:
     places = iter(arguments.order)
     return [list(itertools.islice(places, count)) for count in arguments.counts]
 
 
 def _fake(arguments: Arguments) -> list[Tensor]:
-    program, segment = _as_run(arguments)
-    x, *_ = arguments.xs
+    program, segment = _as_run(arguments.region)
+    x, *_ = arguments.region.xs
     returned = []
-    for group in _grouped(arguments):
+    for group in _grouped(arguments.region):
         first, *_ = (program.outputs[place] for place in group)
         returned.append(empty_output(program, first, x, segment, side_by_side=len(group)))
     return returned
@@ -66,15 +71,16 @@ def _fake(arguments: Arguments) -> list[Tensor]:
 
 def _forward(arguments: Arguments) -> list[Tensor]:
     returned = _fake(arguments)
-    _fill(arguments, returned)
+    _fill(arguments.region, returned, arguments.fast_accum)
     return returned
 
 
 def _forward_into(arguments: IntoArguments) -> None:
-    _fill(arguments.region, [t.flatten(0, -2) if t.dim() > 2 else t for t in arguments.returned])
+    matrices = [t.flatten(0, -2) if t.dim() > 2 else t for t in arguments.returned]
+    _fill(arguments.region, matrices, arguments.fast_accum)
 
 
-def _fill(arguments: Arguments, returned: Sequence[Tensor]) -> None:
+def _fill(arguments: Region, returned: Sequence[Tensor], fast_accum: bool) -> None:
     program, segment = _as_run(arguments)
     x, *_ = xs = arguments.xs
     by_place: dict[int, Tensor] = {}
@@ -84,15 +90,15 @@ def _fill(arguments: Arguments, returned: Sequence[Tensor]) -> None:
     outputs = [by_place[place] for place in range(len(by_place))]
 
     problem = problem_of(program, len(x), sum(each.shape[1] for each in xs), (segment.width,))
-    problem = with_operands(problem, x, segment.weights, arguments.fast_accum)
+    problem = with_operands(problem, x, segment.weights, fast_accum)
     plan = routing.plan_gemm(x.device, x.dtype, problem)
     if plan.route == "split":  # Tuning has timed an eager function, and this graph has none.
         plan = heuristics.choose(problem, hardware_of(x.device.index))
     if plan.config:
-        launch_program(program, xs, [segment], [outputs], plan.config, arguments.fast_accum)
+        launch_program(program, xs, [segment], [outputs], plan.config, fast_accum)
     else:
         routing.announce(x.device, plan)
-        found = _in_torch(program, xs, segment, arguments.fast_accum)
+        found = _in_torch(program, xs, segment, fast_accum)
         values = [each.clone() for each in found]  # One may be an input.
         for output, value in zip(outputs, values, strict=True):
             output.copy_(value)
