@@ -26,6 +26,12 @@ class Sm80GemmSpec(GemmSpec):
         nbytes = stage_bytes(self.config, buffers.depth, self.k_vector_index is not None)
         return buffers.stages * nbytes + self.epilogue_bytes(buffers)
 
+    @property
+    def _chunk_widths(self) -> tuple[int, ...]:
+        """Beside a large tile, the addresses for two inputs' wide chunks would spill."""
+        widths = super()._chunk_widths
+        return widths[:1] if len(self.staged_inputs) > 1 and self._accumulators >= 128 else widths
+
     @cached_property
     def buffers(self) -> Buffers:
         least = [
