@@ -25,7 +25,8 @@ def linear(x: Tensor, weight: Tensor, fast_accum: bool) -> Tensor:
 
 
 def _suits_cublas(x: Tensor, weight: Tensor) -> bool:
-    if not x.is_cuda or torch.version.hip or not (x.numel() and weight.numel()):
+    is_empty = any(type(size) is int and not size for size in (*x.shape, *weight.shape))
+    if not x.is_cuda or torch.version.hip or is_empty:
         return False
     is_aligned = all(size % _CUBLAS_ALIGNMENT == 0 for size in weight.shape)
     return is_aligned and torch.cuda.get_device_capability(x.device) >= _FIRST_WITH_FP8

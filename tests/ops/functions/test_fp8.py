@@ -4,6 +4,7 @@ import io
 
 import pytest
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 import normfuse
 from examples import fp8_mlp
@@ -161,6 +162,32 @@ def test_a_gpu_s_unfused_product_is_scaled_mm_s_where_that_can_be(
         product = products.linear(harness.offset_by_one(x), weight, fast_accum=True)
     assert (torch._scaled_mm in calls) == is_used
     torch.testing.assert_close(product, x.float() @ weight.float().T)
+
+
+def test_and_passes_the_checks_that_pytorch_makes_for_a_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    with FakeTensorMode():
+        x = torch.empty(2, 5, 64, dtype=E5M2, device="cuda")
+        product = products.linear(x, x.new_empty(32, 64, dtype=E4M3), fast_accum=False)
+    assert (product.shape, product.dtype) == ((2, 5, 32), torch.float32)
+
+
+@pytest.mark.parametrize("tile_by_tile", [False, True])
+def test_a_gain_trains_under_compile_with_any_rows(tile_by_tile, request):
+    def loss(call, arguments):
+        _, scale, z = call(**arguments)
+        return scale.sum() * 448 + z.float().square().mean()
+
+    ran = request.getfixturevalue("programs") if tile_by_tile else lambda: True
+    torch.compiler.reset()
+    compiled = torch.compile(normfuse.gemm, backend="aot_eager", fullgraph=True)
+    for rows in (37, 20, 9):
+        arguments = arguments_for(add_norm_quantize, "cpu", rows, 48, 96)
+        gain = arguments["gain"].requires_grad_()
+        calls = compiled, fp8.by_scaled_mm
+        (ours,), (theirs,) = (torch.autograd.grad(loss(each, arguments), gain) for each in calls)
+        assert (ours - theirs).norm() < 0.02 * theirs.norm()
+    assert ran()
 
 
 def explained(function=add_norm_quantize, sizes=(16384, 2048, 2048), **changes):
