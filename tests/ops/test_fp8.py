@@ -136,7 +136,7 @@ def test_what_lies_beside_the_operands_gets_its_gradient(place):
 @pytest.mark.gpu
 @pytest.mark.parametrize("fast_accum", [False, True])
 @pytest.mark.parametrize("function", fp8.FUNCTIONS)
-@pytest.mark.parametrize(("rows", "k", "width"), [(4097, 16384, 1024), (65537, 1024, 2048)])
+@pytest.mark.parametrize(("rows", "k", "width"), [(8100, 16384, 1024), (65537, 1024, 2048)])
 def test_as_planned_and_twice_alike(function, rows, k, width, fast_accum):
     for edit in (torch.clone, awkward):
         arguments = arguments_for(function, "cuda", rows, k, width, edit=edit)

@@ -49,7 +49,8 @@ def test_a_script_launches_what_the_planned_call_does(layer, monkeypatch):
         with recording(dry=True):
             outputs = REGION(*arguments)
         assert is_scripted(REGION, arguments, planned)
-        assert is_scripted(INTO, (*arguments, outputs), planned)
+        *region, fast_accum = arguments
+        assert is_scripted(INTO, (*region, outputs, fast_accum), planned)
 
 
 def wide_norm(x, wide):
