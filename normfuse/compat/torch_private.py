@@ -337,7 +337,14 @@ def graph_breaks() -> list[tuple[str, list[FrameSummary]]]:
 
 
 def uncompiled(model: Callable[..., object]) -> Callable[..., object]:
-    return getattr(model, "_orig_mod", model)
+    original: Callable[..., object] = getattr(model, "_torchdynamo_orig_callable", model)
+    # `functools.wraps` copies that attribute to a wrapper of the user's, which must stay.
+    is_compiled = original is getattr(model, "__wrapped__", None)
+    return original if is_compiled else getattr(model, "_orig_mod", model)
+
+
+def is_from_dynamo(error: Exception) -> bool:
+    return type(error).__module__ == "torch._dynamo.exc"
 
 
 def is_erased(node: Node) -> bool:

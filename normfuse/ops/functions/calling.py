@@ -69,6 +69,8 @@ def check_call(
     inputs = gemm_inputs(x, fast_accum)
     weights = [inputs.cast(each) for each in checked_weights(inputs, weight, x.shape[-1])]
     is_tuple = isinstance(weight, (tuple, list))
+    if not torch.compiler.is_dynamo_compiling():  # Its own Dynamo would trace our recording.
+        function = torch_private.uncompiled(function)
     return FunctionCall(
         inputs.cast(x), weights, is_tuple, function, keywords, packed_config, fast_accum
     )
@@ -139,6 +141,10 @@ def _trace_call(call: FunctionCall) -> _Traced:
             return call.run(lambda *args: _recorded_products(recorder, args))
         except TypeError:
             check_keywords(call.function, call.keywords)
+            raise
+        except Exception as error:
+            if torch_private.is_from_dynamo(error):
+                raise Unfusable("it calls code that has its own torch.compile") from None
             raise
 
     return _trace(call.x, run, is_compiled=torch.compiler.is_compiling())

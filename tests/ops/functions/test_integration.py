@@ -1,5 +1,6 @@
 """A function under torch.compile, autocast, checkpointing, CUDA graphs, export, and the tools."""
 
+import functools
 import subprocess
 import sys
 from functools import partial
@@ -312,3 +313,31 @@ def test_varying_sizes_and_numbers_compile_little(launches):
         arguments = ada_norm_inputs("cuda", 2 + count % 5, 2 + 13 * count)
         check_accuracy(arguments | {"eps": 10.0 ** -(3 + count / 10)}, trains=False)
     assert len(launches) == 40 and len(jit.known_kernels()) - known <= 3
+
+
+@pytest.mark.parametrize("function", [torch.nn.Softsign(), lambda p: p.tanh() * 2])
+def test_a_function_that_is_compiled_already_is_fused(function, programs):
+    x, weight = torch.randn(9, 16), torch.randn(40, 16)
+    compiled = torch.compile(function, backend="eager", fullgraph=True)
+    torch.testing.assert_close(normfuse.gemm(x, weight, fusion=compiled), function(x @ weight.T))
+    assert len(programs()) == 1
+
+
+def test_and_a_wrapper_around_it_is_kept():
+    compiled = torch.compile(lambda p: p.tanh(), backend="eager")
+    wrapper = functools.wraps(compiled)(lambda p: p.neg())
+    x, weight = torch.randn(9, 16), torch.randn(40, 16)
+    torch.testing.assert_close(normfuse.gemm(x, weight, fusion=wrapper), -x @ weight.T)
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_one_that_calls_compiled_code_is_still_right(fullgraph):
+    def function(product):
+        return compiled(product) + 1
+
+    torch.compiler.reset()
+    compiled = torch.compile(lambda p: (p * 2).relu(), backend="eager", fullgraph=fullgraph)
+    x, weight = torch.randn(9, 16), torch.randn(40, 16)
+    if fullgraph:  # Otherwise some releases of Dynamo get through, by breaking the graph.
+        assert "torch.compile" in normfuse.explain(normfuse.gemm, x, weight, fusion=function).reason
+    torch.testing.assert_close(normfuse.gemm(x, weight, fusion=function), function(x @ weight.T))
