@@ -25,7 +25,8 @@ def test_example_runs_and_names_its_route(example, device):
         [sys.executable, example], cwd=ROOT, capture_output=True, text=True, env=os.environ | hidden
     )
     assert result.returncode == 0, result.stderr
-    assert f"Route: {'torch' if device == 'cpu' else 'fused'}" in result.stdout
+    is_fused = device == "cuda" and example.stem != "fp8_mlp"  # Its kernels are untried.
+    assert f"Route: {'fused' if is_fused else 'torch'}" in result.stdout
 
 
 def test_hstu_s_loss_falls_and_follows_pytorch_s(device, launches):
