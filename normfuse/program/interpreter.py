@@ -4,6 +4,7 @@ It knows the order of the work and nothing about fragments. A `Machine` has the 
 kernel's emits device code, and the tests have one that computes on CPU tensors.
 """
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
@@ -14,6 +15,8 @@ from normfuse.protocol.config import FP8_NAMES
 from normfuse.protocol.fusion import Tile
 
 Fragment = Any
+
+_MESSAGES_AT_ONCE = 11  # All those of a wide row would not fit the registers.
 
 
 class Reduction(Protocol):
@@ -165,10 +168,12 @@ class _Interpreter:
         else:
             own = [reductions[node.op, node.operands[0]].result() for node in nodes]
             padding = own[:1] * (exchanged_values(self._program) - len(own))
-            (_, totals), *others = self._tile.gather_rows(*own, *padding)
+            others = self._tile.gather_rows(*own, *padding)
+            _, totals = next(others)
             combiners = [Node("add" if node.op == "sum" else "maximum") for node in nodes]
-            for _, part in others:
-                totals = list(map(self._machine.apply, combiners, totals, part))
+            while batch := list(itertools.islice(others, _MESSAGES_AT_ONCE)):
+                for _, part in batch:
+                    totals = list(map(self._machine.apply, combiners, totals, part))
         self._rows.update(zip(exchange.reductions, totals, strict=False))
 
     def _row(self, index: int) -> Fragment:

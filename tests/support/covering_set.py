@@ -276,6 +276,14 @@ def functions():
         yield function(f"random {seed}", lambda seed=seed: RandomFunction(seed).arguments)
 
 
+def function_with_many_peers():
+    def arguments():
+        given = epilogues.make_arguments(epilogues.layer_norm_backward, "meta", 2048, 4096, 4096)
+        return given | {"config": GemmConfig(128, 128)}
+
+    return function("with many peers", arguments)
+
+
 def few_rows(k, config, norm, activation, dtype=torch.bfloat16, is_transposed=False):
     def arguments():
         given = harness.norm_linear_inputs("meta", 64, k, (760, 760), dtype, harness.AFFINE)
@@ -339,5 +347,6 @@ COVERING_SET = [
     activation_backward(QuickGelu(), 99),
     *attention_kernels(),
     *functions(),
+    function_with_many_peers(),
     *fp8_kernels(),
 ]
