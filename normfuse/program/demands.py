@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from normfuse.program.ir import OUTPUTS, Node, Program, ancestors
 from normfuse.program.staging import Round, kept_bytes, rounds_of
-from normfuse.protocol.config import ITEM_BYTES
+from normfuse.protocol.config import FP8_NAMES, ITEM_BYTES
 
 # Issue slots for each element. Any other operation takes one.
 _INSTRUCTIONS = {
@@ -30,6 +30,7 @@ class Demands(NamedTuple):
     working_registers: int
     """A pass over the tile needs so many more, whatever the tile's width."""
     exchanges: int
+    converts_fp8: bool
 
 
 @functools.cache
@@ -48,6 +49,7 @@ def demands_of(program: Program) -> Demands:
         working_registers=max(_working_registers(program, turn) for turn in rounds)
         + _row_registers(program),
         exchanges=sum(len(turn.exchanges) for turn in rounds),
+        converts_fp8=any(node.dtype in FP8_NAMES for node in nodes),
     )
 
 

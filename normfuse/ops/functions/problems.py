@@ -3,7 +3,6 @@
 from normfuse.planning.problem import Problem
 from normfuse.program.demands import demands_of
 from normfuse.program.ir import Program
-from normfuse.protocol.config import FP8_NAMES
 
 
 def problem_of(program: Program, rows: int, k: int, widths: tuple[int, ...]) -> Problem:
@@ -17,6 +16,5 @@ def problem_of(program: Program, rows: int, k: int, widths: tuple[int, ...]) -> 
         fusion="the function",
         column_multiple=program.column_group,
         sums_columns=bool(program.find("column_sums")),
-        converts_fp8=any(node.dtype in FP8_NAMES for node in program.nodes),
         **demands._asdict(),
     )

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import normfuse
 from examples import adaln, epilogues, qk_norm_rope
 from normfuse import GemmConfig
+from tests.emulator.emulating import emulate
 from tests.support import harness
 from tests.support.programs.function_checks import check_accuracy, check_exactly, results
 from tests.support.programs.functions import FUNCTIONS, arguments_for, plainly, quantize
@@ -216,3 +217,11 @@ def test_backward_does_not_repeat_the_gemm(device, programs):
     forward, backward = programs()
     assert (forward.parts, backward.parts) == (1, 0)
     assert all(launch.spec.ks == (8,) for launch in harness.launches[1:])
+
+
+def test_a_row_of_more_tiles_than_are_combined_at_once(place, launches, monkeypatch):
+    if place == "cpu":
+        emulate(monkeypatch, sms=26)
+    arguments = epilogues.make_arguments(epilogues.layer_norm_backward, place, 70, 64, 824)
+    check_accuracy(arguments, partial(normfuse.gemm, config=GemmConfig(64, 32)), trains=False)
+    assert [launch.spec.column_tiles for launch in launches] == [26]
