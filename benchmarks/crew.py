@@ -18,13 +18,11 @@ from typing import NamedTuple
 import torch
 
 from benchmarks.measuring import measure
-from normfuse.launch import untried
 
 _WORKER_BYTES = 4 << 30
 _SHARE_KEPT_FREE = 0.45
 
 _trials = {}
-_for_life = ExitStack()
 
 
 class Job(NamedTuple):
@@ -37,11 +35,11 @@ def cases_of(suite):
     return list(importlib.import_module(f"benchmarks.suites.{suite}").cases())
 
 
-def measured(jobs, with_untried=False):
+def measured(jobs):
     """Yields each job with its result. One that fails prints why, and is left out."""
     context, waiting = multiprocessing.get_context("spawn"), deque(jobs)
     count = min(len(jobs), os.cpu_count(), torch.cuda.mem_get_info()[0] // _WORKER_BYTES)
-    arguments = 1, context, _set_up, (context.RLock(), with_untried)
+    arguments = 1, context, _set_up, (context.RLock(),)
     with ExitStack() as stack:
         workers = [stack.enter_context(ProcessPoolExecutor(*arguments)) for _ in range(count or 1)]
         while waiting:
@@ -79,7 +77,7 @@ def _has_room():
     return free > _SHARE_KEPT_FREE * total
 
 
-def _set_up(autotuning, with_untried):
+def _set_up(autotuning):
     from torch._inductor import config
     from torch._inductor.runtime.benchmarking import benchmarker
 
@@ -90,8 +88,6 @@ def _set_up(autotuning, with_untried):
     # Inductor would otherwise choose our rivals' kernels by timings made in a crowd.
     benchmarker.benchmark_gpu = functools.partial(alone, benchmarker.benchmark_gpu)
     config.compile_threads = 1
-    if with_untried:
-        _for_life.enter_context(untried.allowed())
     torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit
 
 

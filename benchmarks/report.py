@@ -30,6 +30,12 @@ def line(result):
 
 
 def write(suite, report, folder: Path):
+    if suite == "tilings":  # It is data for the tests, and too wide for a table.
+        lines = (
+            json.dumps([r["group"], json.loads(r["route"]), r["times"]]) for r in report["results"]
+        )
+        (folder / f"{report['gpu'].split()[1]}.jsonl").write_text("\n".join(lines) + "\n")
+        return
     (folder / f"{suite}.json").write_text(json.dumps(report, indent=1, ensure_ascii=False) + "\n")
     (folder / f"{suite}.md").write_text(markdown(suite, report))
     if suite == "linear_norm":

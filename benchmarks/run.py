@@ -66,9 +66,6 @@ def main():
         "--only", default="", help="run the cases whose 'group: name' has this text"
     )
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), help="results folder")
-    parser.add_argument(
-        "--untried", action="store_true", help="let the ops use kernels that users do not get yet"
-    )
     options = parser.parse_args()
     if unknown := set(options.suites) - set(SUITES):
         parser.error(f"unknown suite {unknown.pop()}; choose from {', '.join(SUITES)}")
@@ -79,14 +76,13 @@ def main():
     if not jobs:
         parser.error(f"no case matches {options.only!r}")
     results = {}
-    for job, result in crew.measured(jobs, options.untried):
+    for job, result in crew.measured(jobs):
         results[job] = result
         print(f"[{len(results)}/{len(jobs)}] {job.suite}, {report.line(result)}", flush=True)
 
     options.out.mkdir(parents=True, exist_ok=True)
     for suite in dict.fromkeys(job.suite for job in results):
         summary = summary_of([results[job] for job in sorted(results) if job.suite == suite])
-        summary["environment"] += ", with untried kernels" * options.untried
         if suite == "linear_norm" and not options.only:
             summary["first_call_seconds"] = round(first_call_seconds(), 1)
             print(f"first call on a cold cache: {summary['first_call_seconds']} s")

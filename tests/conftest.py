@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 from contextlib import nullcontext
 
 import pytest
@@ -7,7 +8,6 @@ import torch
 from hypothesis import settings
 
 from normfuse.kernels.rowwise.spec import FinishSumsSpec
-from normfuse.launch import untried
 from normfuse.planning import tuned
 from normfuse.planning.hardware import H100
 from normfuse.protocol.platform import PORTABLE
@@ -121,10 +121,10 @@ def programs(request, monkeypatch, launches):
 
 
 @pytest.fixture
-def untried_kernels():
-    """The planner may choose kernels that users do not get yet."""
-    with untried.allowed():
-        yield
+def as_with_many_rows(monkeypatch):
+    """A small `linear_norm_linear` saves `x_hat` wherever a large one would."""
+    module = sys.modules["normfuse.ops.linear_norm_linear"]
+    monkeypatch.setattr(module, "_has_few_rows", lambda *_: False)
 
 
 @pytest.fixture

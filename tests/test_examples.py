@@ -25,8 +25,7 @@ def test_example_runs_and_names_its_route(example, device):
         [sys.executable, example], cwd=ROOT, capture_output=True, text=True, env=os.environ | hidden
     )
     assert result.returncode == 0, result.stderr
-    is_fused = device == "cuda" and example.stem != "fp8_mlp"  # Its kernels are untried.
-    assert f"Route: {'fused' if is_fused else 'torch'}" in result.stdout
+    assert f"Route: {'fused' if device == 'cuda' else 'torch'}" in result.stdout
 
 
 def test_hstu_s_loss_falls_and_follows_pytorch_s(device, launches):

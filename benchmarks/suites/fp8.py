@@ -45,8 +45,8 @@ def quantized_by_torchao(model):
     return model
 
 
-def beside_scaled_mm(function, rows, k, width, fast_accum):
-    """The rival's `_scaled_mm` applies the scales and rounds to bf16, and Inductor has the rest."""
+def arguments_of(function, rows, k, width, fast_accum):
+    """Returns all those of `gemm`, and then the function's that are not scales."""
     is_paired = function is swiglu_by_groups
     names = ("gate_scale", "up_scale") if is_paired else ("weight_scale",)
     x, x_scale = quantize(randn(rows, k).float())
@@ -59,9 +59,16 @@ def beside_scaled_mm(function, rows, k, width, fast_accum):
     arguments = {"x": x, "weight": weights if is_paired else weights[0], "fusion": function}
     arguments |= {name: scale.flatten() for name, scale in zip(names, scales, strict=True)}
     arguments |= {"x_scale": x_scale, "fast_accum": fast_accum, **others}
-    plan = normfuse.explain(normfuse.gemm, **arguments)
-    if plan.route != "fused":
-        raise RuntimeError(f"{plan}; this suite needs --untried")
+    return arguments, others
+
+
+def beside_scaled_mm(function, rows, k, width, fast_accum):
+    """The rival's `_scaled_mm` applies the scales and rounds to bf16, and Inductor has the rest."""
+    arguments, others = arguments_of(function, rows, k, width, fast_accum)
+    is_paired, x, x_scale = function is swiglu_by_groups, arguments["x"], arguments["x_scale"]
+    weights = arguments["weight"] if is_paired else [arguments["weight"]]
+    names = ("gate_scale", "up_scale") if is_paired else ("weight_scale",)
+    scales = [arguments[name][:, None] for name in names]
 
     def ours():
         return normfuse.gemm(**arguments)

@@ -19,7 +19,6 @@ from normfuse.compiler.fuse import fuse_norms
 from normfuse.compiler.graph.row_guards import guard_rows
 from normfuse.compiler.inductor_pass import InductorPass, Passes
 from normfuse.compiler.policy import Policy
-from normfuse.launch import untried
 from normfuse.launch.devices import reason_for_torch
 from normfuse.ops.steps import checks
 
@@ -49,7 +48,7 @@ def backend(
             raise ValueError(f"options has {option!r}; allowed: {_REWRITE_ALL!r}, and Inductor's")
     options[_PASS] = _with_our_pass(options, InductorPass(rewrite_all=bool(rewrite_all)))
     inductor = inductor_backend(mode, options, name)
-    serves_few_rows = untried.is_allowed() and uses_cuda_graphs(inductor)
+    serves_few_rows = uses_cuda_graphs(inductor)
     is_judged = not rewrite_all and any(map(_may_be_served, example_inputs))
     if is_judged and not any(map(has_promised_range, example_inputs)):
         guard_rows(graph, serves_few_rows)

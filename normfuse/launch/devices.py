@@ -26,8 +26,6 @@ def hardware_of(device_index: int) -> Hardware:
     else:
         gpu = hardware_of_stream(device_index, current_stream_handle(device_index))
         gpu = gpu.planned_as(name) if (name := named_architecture()) else gpu
-    if untried.is_allowed():
-        gpu = gpu._replace(tries_new_kernels=True)
     reserved = os.environ.get("NORMFUSE_RESERVED_SMS")
     return _without(gpu, reserved) if reserved else gpu
 

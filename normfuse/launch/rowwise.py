@@ -26,9 +26,12 @@ from normfuse.launch.devices import hardware_of, platform_of
 from normfuse.launch.layout import dtype_name, empty_with_tma_rows, has_tma_rows
 from normfuse.launch.start import launch
 from normfuse.protocol.activation import ActivationChoice
+from normfuse.protocol.config import ITEM_BYTES
 from normfuse.protocol.platform import Platform
 from normfuse.reference.norms import Norm
 from normfuse.runtime import jit
+
+_WIDEST_SMALL, _MOST_SMALL_ELEMENTS = 8192, 2 << 20
 
 Dtypes = TypeVar("Dtypes", bound=tuple[str | None, ...])
 
@@ -47,7 +50,10 @@ def norm_forward(given: NormForwardTensors[Tensor], kind: str, eps: float) -> No
     rows, width = given.x.shape
     tensors = _with_aligned(given, width, "x", "residual", "post_residual", "weight", "bias")
     dtypes = _dtypes(NormForwardTensors, tensors)
-    kernel, spread = _prepare(_platform(given.x), dtypes, width, _vector(width), kind)
+    vector, operands = _vector(width), (dtypes.weight, dtypes.bias, dtypes.post_residual)
+    has_registers = vector == 8 and sum(ITEM_BYTES[each] for each in operands if each) <= 4
+    is_small = has_registers and width <= _WIDEST_SMALL and rows * width <= _MOST_SMALL_ELEMENTS
+    kernel, spread = _prepare(_platform(given.x), dtypes, width, vector, kind, is_small=is_small)
     launch(kernel, tensors.x, tuple(tensors), eps, -(-rows // spread.block_rows))
 
 
@@ -62,7 +68,7 @@ def norm_backward(
 ) -> tuple[Tensor | None, Tensor | None]:
     """Fills the outputs. Returns the weight's and the bias's gradients as `[slots, N]` to sum."""
     rows, width = given.saved.shape
-    inputs = "saved", "grad", "grad_normed", "grad_prenorm", "weight", "bias"
+    inputs = "saved", "residual", "grad", "grad_normed", "grad_prenorm", "weight", "bias"
     tensors = _with_aligned(given, width, *inputs)
     dtypes = _dtypes(NormBackwardTensors, tensors)._replace(
         grad_weight="float32" if sums_weight else None, grad_bias="float32" if sums_bias else None
@@ -173,6 +179,8 @@ def _prepare(
     vector: int,
     norm: str | None = None,
     saved_x_hat: bool = False,
+    is_small: bool = False,
 ) -> tuple[jit.Kernel, Spread]:
-    spec = RowwiseSpec(dtypes, width, vector, norm, saved_x_hat, jit.watchdog_requested(), platform)
+    watchdog = jit.watchdog_requested()
+    spec = RowwiseSpec(dtypes, width, vector, norm, saved_x_hat, watchdog, platform, is_small)
     return jit.kernel(spec), spec.spread

@@ -9,6 +9,7 @@ from normfuse.kernels.gemm.spec import CONSUMER_WARPS, WARP_ROWS, sums_each_tile
 from normfuse.kernels.rowwise.spec import FinishSumsSpec
 from normfuse.launch.devices import hardware_of, platform_of
 from normfuse.launch.gemm import launch_gemm
+from normfuse.launch.layout import DTYPE_NAMES
 from normfuse.launch.start import launch
 from normfuse.protocol.config import GemmConfig
 from normfuse.protocol.declarations import arguments_of
@@ -49,13 +50,14 @@ def finish_sums(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
     workspaces, sums = [], []
     for workspace, output in pairs:
         if workspace.numel():
-            workspaces.append(workspace.view(-1, *workspace.shape[-2:]))
-            sums.append(output.view(-1, output.shape[-1]))
+            workspaces.append(workspace)
+            sums.append(output)
         else:
             output.zero_()
     if sums:
         platform = platform_of(sums[0].get_device())
-        kernel = jit.kernel(FinishSumsSpec(len(sums), platform))
+        kinds = tuple((DTYPE_NAMES[each.dtype], each.dim()) for each in sums)
+        kernel = jit.kernel(FinishSumsSpec(kinds, platform))
         launch(kernel, workspaces[0], tuple(workspaces), tuple(sums))
 
 

@@ -1,6 +1,6 @@
 """No op routes to a kernel that has yet to prove itself on a GPU, unless a test asks for it.
 
-These are the GEMM for few rows, the activations' backward, FP8, and all for other GPUs.
+These are all the kernels for GPUs other than Hopper.
 """
 
 from collections.abc import Iterator

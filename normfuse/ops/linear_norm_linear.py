@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from normfuse.launch.devices import hardware_of
 from normfuse.launch.layout import empty_statistics, optional_with_shape
@@ -41,6 +42,7 @@ from normfuse.reference.norms import Norm
 
 # Saving `x_hat` leaves the norm's parameters to passes over the weights, cheap up to here.
 _WIDEST_FOLDED_NORM = 2048
+_ELEMENTS_WORTH_TWO_LAUNCHES = 3 << 20
 
 
 class Arguments(NamedTuple):
@@ -51,13 +53,15 @@ class Arguments(NamedTuple):
     keep_normed: bool
     training: bool
     config: PackedConfig
+    has_few_rows: bool = False
+    """The caller decides it, so that forward and a backward for dynamic rows agree."""
 
     @property
     def saves_x_hat(self) -> bool:
         """Backward then keeps the second GEMM's own input, which costs no extra pass."""
-        narrow = self.linear.weight.shape[0] <= _WIDEST_FOLDED_NORM
+        may_fold = self.linear.weight.shape[0] <= _WIDEST_FOLDED_NORM and not self.has_few_rows
         unshared = not self.keep_prenorm and not self.keep_normed
-        return self.training and unshared and (narrow or not self.norm.is_affine)
+        return self.training and unshared and (may_fold or not self.norm.is_affine)
 
     def wanted(self, dtype: torch.dtype) -> Wanted:
         """Says what the norm must produce, where it goes with the first GEMM."""
@@ -164,7 +168,15 @@ def _checked(
         keep_normed=return_normed,
         training=needs_grad((linear, norm, projection)),
         config=pack_config(config),
+        has_few_rows=_has_few_rows(linear, projection),
     )
+
+
+def _has_few_rows(linear: InputLinear, projection: Projection) -> bool:
+    """Saving `x_hat` spares two passes over it, for five over the weights and two launches."""
+    weights = sum([weight.numel() for weight in projection.weights])
+    spared = 2 * (math.prod(linear.shape) - _ELEMENTS_WORTH_TWO_LAUNCHES)
+    return statically_known_true(spared < 5 * weights)
 
 
 class _Plan(NamedTuple):

@@ -138,7 +138,7 @@ def _backward(saved: _Saved, grad: Tensor) -> Gradients:
         weight=saved.weight_dtype,
         bias=saved.bias_dtype,
     )
-    grad_x = None if found.z is None else found.z.view(x.shape)
+    grad_x = None if found.z is None else with_shape(found.z, x.shape)
     return {"x": grad_x, "weight": found.weight, "bias": found.bias}
 
 

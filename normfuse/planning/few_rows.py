@@ -3,18 +3,19 @@
 import itertools
 
 from normfuse.kernels.sm90.few_rows.spec import Division
-from normfuse.planning.cost import fused_time
+from normfuse.planning.cost.fused import fused_time
 from normfuse.planning.hardware import Hardware
 from normfuse.planning.problem import Problem
 from normfuse.protocol.config import FEW_ROWS_HEIGHTS, MAX_CLUSTER_SIZE, FewRowsConfig
 
 MOST_ROWS = 256
+_LEAST_WEIGHT_BYTES = 512 << 10  # A smaller one takes less time to read than a launch does.
 # All row counts up to one of these share its tiling, so a varying batch compiles little.
-_ROW_CLASSES = 16, 64, MOST_ROWS
+_ROW_CLASSES = 16, 64, 128, MOST_ROWS
 
 
 def candidates(problem: Problem, gpu: Hardware) -> list[FewRowsConfig]:
-    if not gpu.tries_new_kernels or problem.rows > MOST_ROWS:
+    if problem.rows > MOST_ROWS or problem.weight_bytes < _LEAST_WEIGHT_BYTES:
         return []
     heights = [height for height in FEW_ROWS_HEIGHTS if height <= _row_class(problem)]
     pairs = itertools.product(heights, range(2, MAX_CLUSTER_SIZE + 1))

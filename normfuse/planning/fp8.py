@@ -16,8 +16,6 @@ def obstacle(problem: Problem, gpu: Hardware) -> str | None:
         return "FP8 WGMMA reads only an x and weights that are contiguous along K"
     if problem.operand_bytes == 1 and problem.scan:
         return f"{problem.fusion} scans x, which must have 16 bits for that"
-    if not gpu.tries_new_kernels:
-        return "the kernels for FP8 have not yet been tested on a GPU"
     return None
 
 

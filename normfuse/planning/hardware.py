@@ -15,8 +15,6 @@ class Hardware(NamedTuple):
     bytes_per_microsecond: float
     """This is the device memory's peak bandwidth."""
     peak_megahertz: float = _SXM_MEGAHERTZ
-    tries_new_kernels: bool = False
-    """Plans may use kernels that have not yet passed their tests on a GPU."""
     platform: Platform = HOPPER
     l2_bytes: int = 50 << 20
 
@@ -24,6 +22,11 @@ class Hardware(NamedTuple):
     def cycles_per_microsecond(self) -> float:
         """A GEMM draws too much power for the peak clock. The ratio is that of the SXM cards."""
         return self.peak_megahertz * _SXM_MEGAHERTZ_UNDER_LOAD / _SXM_MEGAHERTZ
+
+    @property
+    def l2_bytes_per_cycle(self) -> float:
+        """On Hopper each slice of 640 KiB gives 64. So an H200 has a fifth more than an H100."""
+        return 64 * self.l2_bytes / (640 << 10)
 
     @property
     def multiply_adds_per_cycle(self) -> int:
@@ -56,7 +59,7 @@ class Hardware(NamedTuple):
 
 
 H100 = Hardware("NVIDIA H100 80GB HBM3", (132, 66, 39, 30, 22, 17, 15, 15), 3.35e6)
-H200 = Hardware("NVIDIA H200", H100.resident_clusters, 4.81e6)
+H200 = Hardware("NVIDIA H200", H100.resident_clusters, 4.81e6, l2_bytes=60 << 20)
 TYPICAL = {
     architecture: Hardware(name, (sms,), speed, clock, platform=PORTABLE[architecture], l2_bytes=l2)
     for architecture, name, sms, speed, clock, l2 in (

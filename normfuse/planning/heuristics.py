@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from typing import Generic, Literal, TypeVar
 
 from normfuse.planning import few_rows, fp8, portable
-from normfuse.planning.cost import cublas_time, fused_time, split_time
+from normfuse.planning.cost.fused import fused_time
+from normfuse.planning.cost.unfused import split_time, sustained_cublas_time
 from normfuse.planning.hardware import Hardware
 from normfuse.planning.problem import Problem
 from normfuse.planning.program_tilings import least_spilling, program_tilings
@@ -17,6 +18,7 @@ Config = TypeVar("Config", GemmConfig, AttentionConfig)
 
 MAX_FUSED_WIDTH = 8192
 SHORTLIST = 10
+_TINY_WEIGHT_BYTES = 256 << 10
 _MAX_ROWS = 2**31 - 2**16  # Row indices are 32-bit, and run a cluster's height past the end.
 # All row counts up to a limit share the tiling of one typical count, so varying M compiles little.
 _ROW_CLASSES = (512, 128), (3072, 1536), (24576, 8192), (_MAX_ROWS, 131072)
@@ -55,8 +57,9 @@ def choose(problem: Problem, gpu: Hardware) -> Explanation[GemmConfig]:
         return Explanation("fused", f"{problem.fusion} runs inside the GEMM", config)
     sized = problem._replace(rows=max(problem.rows, 1))
     fused, split = _expected_time(sized, config, gpu), _split_time(sized, gpu)
-    reason, is_for_few_rows = describe_times(fused, split, gpu), isinstance(config, FewRowsConfig)
-    if fused <= split if is_for_few_rows else fusing_pays(problem, fused, split, gpu):
+    reason = describe_times(fused, split, gpu)
+    is_for_few_rows = isinstance(config, FewRowsConfig)
+    if fused <= 0.97 * split if is_for_few_rows else fusing_pays(problem, fused, split, gpu):
         return Explanation("fused", reason, config)
     return Explanation("split", reason)
 
@@ -83,7 +86,7 @@ def _split_time(problem: Problem, gpu: Hardware) -> float:
     """Before a standalone norm, the GEMM for few rows may take cuBLAS's place."""
     time, bare = split_time(problem, gpu), Problem(problem.rows, problem.k, problem.widths)
     if problem.reduces_rows and not problem.backward and few_rows.candidates(bare, gpu):
-        time += estimate(bare, gpu) - cublas_time(bare, gpu)
+        time += estimate(bare, gpu) - sustained_cublas_time(bare, gpu)
     return time
 
 
@@ -94,7 +97,7 @@ def pin(problem: Problem, gpu: Hardware, config: GemmConfig) -> Explanation[Gemm
 
 
 def candidates(problem: Problem, gpu: Hardware) -> list[GemmConfig]:
-    """Returns the tilings worth considering. No built-in fusion spills in any of them."""
+    """Returns the tilings worth considering, in which the built-in fusions' values fit."""
     tilings = _tilings(problem, gpu)
     if problem.instructions:
         reserved = 0 if gpu.platform.is_hopper else portable.address_registers(problem)
@@ -121,8 +124,6 @@ def shortlist(problem: Problem, gpu: Hardware) -> list[GemmConfig | None]:
 def can_serve(problem: Problem, gpu: Hardware, config: GemmConfig | None) -> bool:
     if config is None:
         return not problem.fusion or bool(problem.instructions)
-    if isinstance(config, FewRowsConfig) and not gpu.tries_new_kernels:
-        return False
     return not (_obstacle(problem, gpu) or _misfit(problem, config, gpu))
 
 
@@ -138,8 +139,9 @@ def fastest(problem: Problem, gpu: Hardware) -> GemmConfig | None:
 
 @functools.lru_cache(maxsize=1024)
 def _fastest(problem: Problem, gpu: Hardware) -> GemmConfig | None:
-    # Among a program's many tilings, one would win only because these very rows fill its last wave.
-    sizes = [problem, *[problem._replace(rows=2 * problem.rows)] * bool(problem.instructions)]
+    # Judged at one size, a tiling could win only because those very rows fill its last wave.
+    shares = (1, 2) if problem.instructions else (0.6, 1, 1.5, 2)
+    sizes = [problem._replace(rows=int(share * problem.rows)) for share in shares]
 
     def total_time(config: GemmConfig) -> float:
         return sum(fused_time(sized, config, gpu) for sized in sizes)
@@ -154,10 +156,10 @@ def fusing_pays(problem: Problem, fused: float, split: float, gpu: Hardware) -> 
     has_work = problem.reduces_rows or problem.scan or problem.activated or problem.input_bytes
     if not (has_work or problem.instructions):
         return fused <= 0.95 * split - 3  # For a bare GEMM, cuBLAS is the safer choice.
-    if problem.is_norm_after_large_weight:  # A close call goes to cuBLAS.
-        return fused <= 0.97 * split
-    # Short calls are bound by the host, where one launch beats two.
-    return fused <= split + (4 if problem.rows < 4096 else 0)
+    if problem.instructions or problem.weight_bytes < _TINY_WEIGHT_BYTES:
+        # The host sets the pace of such a call, if it is short, and one launch beats several.
+        return fused <= split + (4 if problem.rows < 4096 else 0 if problem.instructions else 1)
+    return fused <= 0.98 * split  # A close call goes to cuBLAS.
 
 
 def _tilings(problem: Problem, gpu: Hardware) -> Iterable[GemmConfig]:
@@ -173,10 +175,13 @@ def _row_tilings(problem: Problem) -> Iterator[GemmConfig]:
     is_crowded = problem.input_bytes and problem.k > 256
     widest_tall = 128 if problem.backward or problem.input_bytes > 2 else 192
     widest_short = 192 if problem.backward or is_crowded else 256
-    strains_l2 = problem.k % 16 and problem.k > 512 and problem.widths[0] > 256
-    strains_l2 = strains_l2 or problem.is_norm_after_large_weight
-    if strains_l2 and not problem.backward and not problem.widths[0] % 8:
-        yield GemmConfig(128, 256, 2, 1, pingpong=False)  # The tiling that asks least of it.
+    (width,) = problem.widths
+    # Backward spills up to 24 bytes in it, which only a long K loop repays.
+    is_long = (
+        problem.k >= 2048 and problem.input_bytes <= 4 if problem.backward else problem.k > 512
+    )
+    if is_long and width > 256 and not width % 8:
+        yield GemmConfig(128, 256, 2, 1, pingpong=False)  # The tiling that asks least of L2.
     for tile_m, widest in ((128, widest_tall), (64, widest_short)):
         for tile_n in range(32, widest + 1, 32):
             tiles = -(-problem.weight_rows // tile_n)
@@ -186,6 +191,12 @@ def _row_tilings(problem: Problem) -> Iterator[GemmConfig]:
             if tiles > 2 and tile_m == 128 <= tile_n:
                 yield GemmConfig(tile_m, tile_n, 1, 2 - tiles % 2)
                 yield GemmConfig(tile_m, tile_n, 2, 2 - tiles % 2)
+            if (
+                tile_m == tile_n == 128
+                and tiles > MAX_CLUSTER_SIZE
+                and not tiles % MAX_CLUSTER_SIZE
+            ):
+                yield GemmConfig(tile_m, tile_n, 1, MAX_CLUSTER_SIZE)
 
 
 def _free_tilings(problem: Problem) -> Iterator[GemmConfig]:

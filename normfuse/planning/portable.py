@@ -7,7 +7,8 @@ from collections.abc import Iterator
 
 from normfuse.kernels.gemm.spec import CONSUMER_WARPS, WARP_ROWS
 from normfuse.kernels.sm80.spec import SHALLOW, fewest_stages, stage_bytes
-from normfuse.planning.cost import SUSTAINED_SLOWDOWN, cublas_time
+from normfuse.planning.cost.programs import SUSTAINED_SLOWDOWN
+from normfuse.planning.cost.unfused import cublas_time
 from normfuse.planning.hardware import Hardware
 from normfuse.planning.problem import Problem
 from normfuse.protocol.config import GemmConfig

@@ -5,8 +5,6 @@ from typing import Literal, NamedTuple
 from normfuse.kernels.gemm.spec import sums_each_tile
 from normfuse.protocol.config import STEP_BYTES, GemmConfig
 
-_LARGE_WEIGHT_BYTES = 8 << 20
-
 
 class Problem(NamedTuple):
     """This is a GEMM of `[rows, k]` by one weight for each width, and the work around it."""
@@ -65,10 +63,8 @@ class Problem(NamedTuple):
         return self.k if self.scan else 0
 
     @property
-    def is_norm_after_large_weight(self) -> bool:
-        """The built-in forward norm then gains little, and loses it in narrow tiles."""
-        is_forward_norm = self.reduces_rows and not (self.backward or self.fusion)
-        return is_forward_norm and self.k_bytes * self.weight_rows > _LARGE_WEIGHT_BYTES
+    def weight_bytes(self) -> int:
+        return self.k_bytes * self.weight_rows
 
     @property
     def weight_rows(self) -> int:

@@ -5,7 +5,8 @@ from functools import lru_cache, partial
 
 from normfuse.kernels.sm90.attention.spec import check_cta_heads, cta_head_counts
 from normfuse.planning import heuristics, tuned
-from normfuse.planning.cost import SUSTAINED_SLOWDOWN, cublas_time, unfused_time
+from normfuse.planning.cost.programs import SUSTAINED_SLOWDOWN
+from normfuse.planning.cost.unfused import cublas_time, unfused_time
 from normfuse.planning.hardware import Hardware
 from normfuse.planning.heuristics import Explanation
 from normfuse.planning.problem import AttentionProblem, Problem, Unfused

@@ -61,5 +61,5 @@ def entry_point(spec: object) -> tuple[object, tuple[object, ...]]:
                 spec
             )
         case FinishSumsSpec():
-            return finish_sums.FinishSums(), finish_sums.fake_arguments(spec)
+            return finish_sums.FinishSums(spec), finish_sums.fake_arguments(spec)
     raise TypeError(f"spec is a {type(spec).__name__}, which describes no kernel")

@@ -167,7 +167,7 @@ def test_torchao_s_llama(dynamic, llama, programs):
 
 
 @pytest.mark.slow
-def test_and_through_inductor_on_the_emulator(llama, untried_kernels, launches, monkeypatch):
+def test_and_through_inductor_on_the_emulator(llama, launches, monkeypatch):
     emulate(monkeypatch, sms=6)
     exact, model = llama("cpu", **SMALL | {"num_hidden_layers": 1})
     options = {"normfuse.rewrite_all": True}
@@ -178,7 +178,7 @@ def test_and_through_inductor_on_the_emulator(llama, untried_kernels, launches, 
 
 
 @pytest.mark.gpu
-def test_and_on_a_gpu(llama, untried_kernels, launches):
+def test_and_on_a_gpu(llama, launches):
     sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32}
     exact, model = llama("cuda", **SMALL | sizes | {"num_key_value_heads": 8})
     compiled = torch.compile(model, backend=normfuse.backend, dynamic=False)

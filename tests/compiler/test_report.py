@@ -51,7 +51,7 @@ def test_without_a_gain_there_is_no_rewrite(rows, width, reason):
 
 
 def test_a_norm_that_inductor_would_fuse_with_its_input_must_gain_more():
-    pair = nn.LayerNorm(768), nn.Linear(768, 2304)
+    pair = nn.LayerNorm(768), nn.Linear(768, 4096)
     assert on_meta(nn.Sequential(*pair), 32768, 768).norms[0].rewritten
     (norm,) = on_meta(nn.Sequential(nn.Tanh(), *pair), 32768, 768).norms
     assert not norm.rewritten and "gain too little" in norm.reason

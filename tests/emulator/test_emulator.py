@@ -28,7 +28,7 @@ def test_kernels_that_a_gpu_has_proven(make_call):
     harness.check(*make_call("cpu", 70), "fused")
 
 
-def test_the_untried_kernels_for_hopper(untried_kernels):
+def test_the_gemm_for_few_rows_and_an_activation_s_backward():
     arguments = harness.norm_linear_inputs("cpu", 17, 520, (136, 136), extras=harness.AFFINE)
     arguments |= {"norm": "layer", "activation": "swiglu"}
     harness.check(normfuse.norm_linear, arguments, "fused", config=FewRowsConfig(16, 3))

@@ -51,7 +51,7 @@ def test_each_launch_goes_to_its_tensors_device_and_then_restores_the_current(ma
 
 
 @pytest.mark.slow
-def test_so_does_one_in_fp8(tmp_path, untried_kernels):
+def test_so_does_one_in_fp8(tmp_path):
     arguments = fp8.arguments_for(fp8.add_norm_quantize, "cpu", 5000, 100, 256, fp8.E5M2)
     (launch,) = planned_launches(normfuse.gemm, arguments)
     assert launch_on_second_gpu(launch, tmp_path) == (1, 0)
@@ -59,7 +59,7 @@ def test_so_does_one_in_fp8(tmp_path, untried_kernels):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", ["transposed", "offset"])
-def test_so_do_those_for_few_rows(layout, tmp_path, untried_kernels):
+def test_so_do_those_for_few_rows(layout, tmp_path):
     extras = [*harness.AFFINE, "residual"]
     arguments = harness.chain_inputs("cpu", 16, (2048, 1536, (1024, 1024)), extras=extras)
     arguments = tree_map_only(torch.Tensor, harness.LAYOUTS[layout], arguments)

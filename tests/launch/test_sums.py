@@ -19,10 +19,11 @@ pytestmark = [pytest.mark.gpu, pytest.mark.sanitize]
     ],
     ids=str,
 )
-def test_one_launch_gives_every_sum_and_writes_nothing_else(shapes):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_one_launch_gives_every_sum_and_writes_nothing_else(shapes, dtype):
     workspaces = [torch.randint(-99, 99, shape, device="cuda").float() for shape in shapes]
-    expected = [each.sum(-2) for each in workspaces]
-    padded = [torch.full((each.numel() + 64,), torch.nan, device="cuda") for each in expected]
+    expected = [each.sum(-2).to(dtype) for each in workspaces]
+    padded = [each.new_full((each.numel() + 64,), torch.nan) for each in expected]
     sums = [room[32:-32].view(each.shape) for room, each in zip(padded, expected, strict=True)]
     with recording() as launches:
         finish_sums(list(zip(workspaces, sums, strict=True)))

@@ -19,21 +19,15 @@ def planned_count(activation):
     return sum(harness.Launch.of(spec).name == "activation_backward" for spec in specs)
 
 
-def test_users_do_not_get_the_kernel_yet():
-    assert planned_count("swiglu") == 0
-
-
 @pytest.mark.parametrize(("activation", "count"), [("swiglu", 1), (QuickGelu(), 2), ("gelu", 0)])
-def test_it_runs_once_for_each_output_unless_pytorch_has_a_kernel(
-    activation, count, untried_kernels
-):
+def test_it_runs_once_for_each_output_unless_pytorch_has_a_kernel(activation, count):
     assert planned_count(activation) == count
 
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize("width", [264, 99])
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
-def test_gradients(activation, width, device, untried_kernels):
+def test_gradients(activation, width, device):
     dtype = torch.float16 if width % 2 else torch.bfloat16
     arguments = harness.norm_linear_inputs(device, width=(width, width), dtype=dtype)
     harness.check(normfuse.norm_linear, arguments | {"activation": activation}, harness.AS_PLANNED)
@@ -41,7 +35,7 @@ def test_gradients(activation, width, device, untried_kernels):
 
 
 @pytest.mark.parametrize("layout", harness.LAYOUTS)
-def test_the_incoming_gradient_s_layout_does_not_matter(layout, device, untried_kernels):
+def test_the_incoming_gradient_s_layout_does_not_matter(layout, device):
     grad, *inputs = (harness.randn(336, 72, device=device) for _ in range(3))
     grad = harness.LAYOUTS[layout](grad)
     found, expected = (

@@ -82,7 +82,7 @@ def test_softmax_with_huge_scores(device, op, keys, scale):
 
 @pytest.mark.parametrize("norm", ["rms", "layer"])
 @pytest.mark.parametrize("extras", [["norm_weight"], ["norm_weight", "norm_bias"]], ids=str)
-def test_fp16_gradients_under_a_loss_scale(device, norm, extras):
+def test_fp16_gradients_under_a_loss_scale(device, norm, extras, as_with_many_rows):
     given = harness.chain_inputs(device, 4096, (32, 32, 32), torch.float16, extras)
     for name in extras:
         given[name] *= 0.05

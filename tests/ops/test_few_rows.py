@@ -10,7 +10,7 @@ from normfuse.protocol.config import FewRowsConfig
 from tests.support import harness
 from tests.support.harness import AFFINE, check
 
-pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("untried_kernels")]
+pytestmark = pytest.mark.gpu
 OP = normfuse.norm_linear
 
 

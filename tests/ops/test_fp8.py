@@ -9,7 +9,6 @@ from normfuse import GemmConfig
 from tests.support import fp8, harness
 from tests.support.fp8 import E4M3, E5M2, add_norm_quantize, arguments_for
 
-pytestmark = pytest.mark.usefixtures("untried_kernels")
 WIDE = GemmConfig(128, 256, 1, 2, pingpong=False)
 TALL = GemmConfig(256, 128, 2, 1, pingpong=False)
 

@@ -137,7 +137,7 @@ def test_layouts(device, layout, width):
 
 
 @halves
-@pytest.mark.parametrize("width", [72, 1000])
+@pytest.mark.parametrize("width", [72, 952])
 def test_large_row_mean(device, dtype, width):
     arguments = inputs(device, width=width, dtype=dtype, extras=["bias"]) | {"norm": "layer"}
     shifted = randn(333, 136, device=device, dtype=dtype, mean=100)
@@ -152,7 +152,7 @@ def test_large_row_mean(device, dtype, width):
 @pytest.mark.gpu
 @pytest.mark.parametrize("width", [72, 1000])
 def test_large_bias_is_normalised_before_any_rounding(width):
-    arguments = inputs("cuda", width=width) | {"norm": "layer", "eps": 1e-12}
+    arguments = inputs("cuda", 20000, width=width) | {"norm": "layer", "eps": 1e-12}
     arguments |= {"x": arguments["x"] / 10, "bias": arguments["x"].new_full((width,), 1000)}
     (y,) = check(linear_norm, arguments)
     exact = formulas.linear_norm(
@@ -163,7 +163,8 @@ def test_large_bias_is_normalised_before_any_rounding(width):
 
 @pytest.mark.parametrize("width", [72, 1000, 1736])
 def test_constant_rows_normalise_to_the_bias(device, width):
-    arguments = inputs(device, width=width, extras=AFFINE) | {"norm": "layer", "eps": 1e-12}
+    rows = 20000 if device == "cuda" else 333
+    arguments = inputs(device, rows, width=width, extras=AFFINE) | {"norm": "layer", "eps": 1e-12}
     arguments["x"].zero_()
     arguments["bias"].fill_(1001)
     (y,) = check(linear_norm, arguments, frozen=["norm_weight"])

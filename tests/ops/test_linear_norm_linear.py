@@ -1,5 +1,6 @@
 """`linear_norm_linear`, and the backward epilogue that it shares with `norm_linear`."""
 
+
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -11,6 +12,7 @@ from tests.support.harness import AFFINE, LAYOUTS, check, launched, randn, tenso
 from tests.support.harness import chain_inputs as inputs
 from tests.support.planning import forced_plan
 
+pytestmark = pytest.mark.usefixtures("as_with_many_rows")
 norms = pytest.mark.parametrize("norm", ["rms", "layer"])
 EVERYTHING = (*AFFINE, "residual")
 FLAGS = [

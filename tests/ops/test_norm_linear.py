@@ -87,8 +87,8 @@ def test_empty_weights(device, k, width):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("activation", [None, "relu"])
-def test_a_few_rows_by_a_large_weight_split(activation):
-    arguments = inputs("cuda", 16, 8192, 4096, extras=AFFINE)
+def test_a_few_hundred_rows_by_a_large_weight_split(activation):
+    arguments = inputs("cuda", 300, 8192, 4096, extras=AFFINE)
     check(norm_linear, arguments | {"norm": "layer", "activation": activation}, "split")
 
 

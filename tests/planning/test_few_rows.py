@@ -1,7 +1,6 @@
 """Where the planner and the backend choose the GEMM for few rows, and what they then launch."""
 
 import json
-import re
 
 import pytest
 import torch
@@ -13,14 +12,12 @@ import normfuse
 from normfuse.compiler.fuse import fuse_norms
 from normfuse.compiler.policy import Policy
 from normfuse.planning import heuristics, tuned
-from normfuse.planning.cost import fused_time
-from normfuse.planning.hardware import H100, H200
+from normfuse.planning.hardware import H100
 from normfuse.planning.problem import Problem
 from normfuse.protocol.config import FewRowsConfig
 from tests.support import fusions, harness
 from tests.support.planning import planned_specs
 
-TRYING = H100._replace(tries_new_kernels=True)
 problems = st.builds(
     lambda **fields: Problem(**fields),
     rows=st.integers(0, 300),
@@ -36,38 +33,16 @@ def planned(op, arguments, training=False):
 
 
 @given(problems)
-def test_users_do_not_get_it_yet(problem):
-    assert not any(isinstance(c, FewRowsConfig) for c in heuristics.shortlist(problem, H100))
-    assert not heuristics.can_serve(problem, H100, FewRowsConfig())
-
-
-@given(problems)
-def test_any_row_counts_share_three_tilings_that_can_be_pinned(problem):
-    plans = [heuristics.choose(problem._replace(rows=rows), TRYING) for rows in range(1, 300, 13)]
+def test_any_row_counts_share_four_tilings_that_can_be_pinned(problem):
+    plans = [heuristics.choose(problem._replace(rows=rows), H100) for rows in range(1, 300, 13)]
     configs = {plan.config for plan in plans if isinstance(plan.config, FewRowsConfig)}
-    assert len(configs) <= 3
-    assert all(heuristics.pin(problem, TRYING, config).config == config for config in configs)
+    assert len(configs) <= 4
+    assert all(heuristics.pin(problem, H100, config).config == config for config in configs)
 
 
-def measured_cases():
-    report = json.loads((harness.ROOT / "docs/benchmarks/decoding.json").read_text())
-    assert report["gpu"] == H200.name
-    for result in report["results"]:
-        if found := re.search(r"(\d+)x64 tiles for few rows, K in (\d)", result["route"]):
-            rows, k, *widths = map(int, re.findall(r"\d+", result["name"]))
-            problem = Problem(rows, k, (widths[0],), scan="rms", paired=len(widths) == 2)
-            config = FewRowsConfig(*map(int, found.groups()))
-            yield pytest.param(problem, config, result["times"], id=result["name"])
-
-
-@pytest.mark.parametrize(("problem", "config", "times"), list(measured_cases()))
-def test_the_estimates_are_within_a_quarter_of_the_measured_times(problem, config, times):
-    assert fused_time(problem, config, H200) == pytest.approx(times["normfuse"], rel=0.25)
-
-
-@pytest.mark.usefixtures("untried_kernels")
-@pytest.mark.parametrize("rows", [1, 16, 64])
-@pytest.mark.parametrize("width", [1536, 4096])
+@pytest.mark.parametrize(
+    ("rows", "width"), [(1, 1536), (16, 1536), (64, 1536), (1, 4096), (16, 4096)]
+)
 def test_decoding_takes_one_launch_for_each_gemm_and_folds_nothing(rows, width):
     before = harness.norm_linear_inputs("meta", rows, width, (8960, 8960), extras=harness.AFFINE)
     before |= {"norm": "layer", "activation": "swiglu"}
@@ -107,7 +82,6 @@ def test_a_tuned_tiling_is_read_as_it_was_stored(cache_folder):
     assert tuned.parse(json.loads(path.read_bytes())) == (asked, config)
 
 
-@pytest.mark.usefixtures("untried_kernels")
 @pytest.mark.parametrize("has_cuda_graphs", [False, True])
 def test_the_backend_rewrites_few_rows_only_for_cuda_graphs(has_cuda_graphs):
     with torch.device("meta"):

@@ -1,8 +1,6 @@
-"""The planner's choices, against the GPU's limits and against published measurements."""
+"""The planner's choices, against the GPU's limits."""
 
 import itertools
-import json
-import re
 
 import pytest
 from hypothesis import example, given
@@ -12,13 +10,12 @@ import normfuse
 from normfuse import GemmConfig
 from normfuse.launch.devices import hardware_of
 from normfuse.planning import heuristics
-from normfuse.planning.cost import cublas_time, fused_time, split_time
+from normfuse.planning.cost.unfused import cublas_time
 from normfuse.planning.hardware import H100, H200, Hardware
 from normfuse.planning.problem import Problem
 from normfuse.protocol.platform import HOPPER
 from tests.support import harness
 from tests.support.covering_set import in_fp32
-from tests.support.harness import ROOT
 from tests.support.planning import planned_specs
 
 SMALL_SLICE = Hardware("a slice", (16, 8, 4, 3, 2, 2, 2, 1), 4e5)
@@ -101,50 +98,6 @@ def test_every_candidate_fits_shared_memory_and_the_gpu(problem, data):
     assert spec.schedule.band_height == 1
 
 
-def measured_cases():
-    """Yields the benchmark's rows on the ads shapes, whose times are from an H100."""
-    for suite, options in (
-        ("linear_norm", {"reduces_rows": True}),
-        ("norm_linear", {"scan": "rms"}),
-    ):
-        report = json.loads((ROOT / f"docs/benchmarks/{suite}.json").read_text())
-        assert report["gpu"] == H100.name
-        for result in report["results"]:
-            if result["group"] == "ads":
-                rows, k, width = map(int, result["name"].split()[0].split("×"))
-                problem = Problem(rows, k, (width,), **options)
-                yield pytest.param(problem, result["times"], id=f"{suite} {result['name']}")
-
-
-@pytest.mark.parametrize(("problem", "times"), list(measured_cases()))
-def test_the_estimates_are_within_a_quarter_of_the_measured_times_and_pick_the_faster_route(
-    problem, times
-):
-    plan = heuristics.choose(problem, H100)
-    assert (plan.route == "fused") == (times["normfuse"] < times["unfused"])
-    assert fused_time(problem, plan.config, H100) == pytest.approx(times["normfuse"], rel=0.25)
-    assert split_time(problem, H100) == pytest.approx(times["unfused"], rel=0.25)
-
-
-def measured_norms():
-    """Yields each fused LayerNorm on aligned rows, with the tiling that was timed."""
-    for result in json.loads((ROOT / "docs/benchmarks/linear_norm.json").read_text())["results"]:
-        shape = re.fullmatch(r"(\d+)×(\d+)×(\d+) layer", result["name"])
-        tiling = re.search(r"(\d+)x(\d+) \S+ tiles, (\d)x(\d)", result["route"])
-        if shape and tiling and int(shape[3]) % 16 == 0:
-            rows, k, width = map(int, shape.groups())
-            config = GemmConfig(*map(int, tiling.groups()), "ping-pong" in result["route"])
-            problem = Problem(rows, k, (width,), reduces_rows=True)
-            yield pytest.param(problem, config, result["times"], id=result["name"])
-
-
-@pytest.mark.parametrize(("problem", "config", "times"), list(measured_norms()))
-def test_no_tiling_that_lost_to_cublas_is_chosen(problem, config, times):
-    chosen = heuristics.choose(problem, H100).config
-    assert fused_time(problem, config, H100) == pytest.approx(times["normfuse"], rel=0.25)
-    assert chosen != config if times["normfuse"] > 1.03 * times["unfused"] else chosen
-
-
 def test_an_h20_is_planned_at_its_own_tensor_rate():
     """Its data sheet gives 148 TFLOP/s for 78 SMs, where an H100's gives 989 for 132."""
     h20 = Hardware("NVIDIA H20", (78, 39, 24, 16, 14, 12, 8, 8), 4e6)
@@ -160,7 +113,8 @@ def test_a_slower_clock_slows_only_what_waits_for_the_tensor_cores():
 
 
 @pytest.mark.gpu
-def test_the_driver_gives_the_clock_that_the_estimates_were_fitted_at():
+def test_the_driver_gives_the_clock_and_the_l2_that_the_estimates_were_fitted_at():
     gpu = hardware_of(0)
     is_sxm = gpu.name in (H100.name, H200.name)
+    assert not is_sxm or gpu.l2_bytes == {H100.name: H100, H200.name: H200}[gpu.name].l2_bytes
     assert gpu.peak_megahertz == H100.peak_megahertz if is_sxm else 1000 < gpu.peak_megahertz < 2500

@@ -12,7 +12,8 @@ import normfuse
 from normfuse import GemmConfig
 from normfuse.kernels.sm80.spec import Sm80GemmSpec
 from normfuse.launch import devices, untried
-from normfuse.planning import cost, heuristics, routes
+from normfuse.planning import heuristics, routes
+from normfuse.planning.cost.unfused import cublas_time, split_time
 from normfuse.planning.hardware import H100, TYPICAL
 from normfuse.planning.problem import Problem
 from normfuse.protocol.config import FewRowsConfig
@@ -28,9 +29,9 @@ work = st.sampled_from([{"reduces_rows": True}, {"scan": "rms"}, {"activated": T
 @given(st.sampled_from(list(TYPICAL)), st.integers(1, 2**20), sizes, sizes, work)
 def test_fusing_saves_15_percent_even_with_a_slower_gemm(architecture, rows, k, width, work):
     gpu, problem = TYPICAL[architecture], Problem(rows, k, (width,), **work)
-    slowed = cost.cublas_time(problem, gpu) * (3 if architecture == "sm_100" else 7 / 6)
+    slowed = cublas_time(problem, gpu) * (3 if architecture == "sm_100" else 7 / 6)
     if heuristics.choose(problem, gpu).route == "fused":
-        assert slowed <= 0.85 * cost.split_time(problem, gpu)
+        assert slowed <= 0.85 * split_time(problem, gpu)
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,7 @@ def test_workers_build_what_this_process_would(cache_folder, monkeypatch, caplog
 
 def test_a_kernel_whose_worker_fails_is_built_here(cache_folder, monkeypatch):
     monkeypatch.setattr(workers, "_WORKER", "raise SystemExit(1)")
-    kernel = jit.kernel(FinishSumsSpec(1))
+    kernel = jit.kernel(FinishSumsSpec((("float32", 1),)))
     workers.compile_in_background([kernel])
     assert kernel.code and len(list(cache.entries())) == 1
 

@@ -10,7 +10,6 @@ from torch.utils._pytree import tree_leaves
 import normfuse
 from examples import adaln
 from normfuse import GemmConfig
-from normfuse.launch import untried
 from normfuse.ops.steps.activation_backward import activation_backward
 from normfuse.ops.steps.unfold import unfold
 from normfuse.protocol.config import FewRowsConfig
@@ -100,7 +99,6 @@ def _in_fp8(fast_accum, rows):
     return given | {"fast_accum": fast_accum, "config": GemmConfig(128, 256, 1, 2, False)}
 
 
-@untried.allowed()
 def _gemm_in_bytes(**arguments):
     """Few of PyTorch's ops take FP8."""
     codes, *others = normfuse.gemm(**arguments)
@@ -139,9 +137,7 @@ CALLS = {
         {"LazyPreNorm"},
     ),
     "few rows": Call(normfuse.norm_linear, _few_rows, (), {"few_rows_norm"}),
-    "activation's backward": Call(
-        untried.allowed()(activation_backward), _gated_pair, (), {"activation_backward"}
-    ),
+    "activation's backward": Call(activation_backward, _gated_pair, (), {"activation_backward"}),
     "standalone norm": Call(normfuse.layer_norm, partial(_norm, 1024), *_ROWWISE),
     "standalone norm in clusters": Call(normfuse.rms_norm, partial(_norm, 65536), *_ROWWISE),
     "attention": Call(normfuse.flash_norm_attention, partial(_attention, 128, "silu"), *_ATTENTION),

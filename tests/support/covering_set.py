@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
 from typing import NamedTuple
 
@@ -12,7 +11,6 @@ import normfuse
 from examples import adaln, epilogues, qk_norm_rope
 from examples.own_activation import QuickGelu
 from normfuse import GemmConfig
-from normfuse.launch import untried
 from normfuse.planning import heuristics
 from normfuse.planning.hardware import H100
 from normfuse.planning.problem import Problem
@@ -39,7 +37,6 @@ class Covered(NamedTuple):
     forced: object = AS_PLANNED
     """A tiling for the last GEMM of the forward pass, or `None` to split every GEMM."""
     expected: GemmConfig | None = None
-    is_untried: bool = False
 
     def __str__(self):
         return self.label
@@ -51,10 +48,7 @@ class Covered(NamedTuple):
         def is_meant(problem):
             return self.forced is None or "reduces_rows" not in problem
 
-        with untried.allowed() if self.is_untried else nullcontext():
-            specs = (
-                plan() if self.forced is AS_PLANNED else forced_plan(self.forced, is_meant, plan)
-            )
+        specs = plan() if self.forced is AS_PLANNED else forced_plan(self.forced, is_meant, plan)
         (spec,) = {spec for spec in specs if self.words in str(spec)}
         assert self.expected is None or spec.config == self.expected
         return spec
@@ -183,7 +177,7 @@ def rowwise_kernels(width):
 
 def unfold():
     def arguments():
-        given = harness.chain_inputs("meta", extras=harness.AFFINE)
+        given = harness.chain_inputs("meta", 20000, extras=harness.AFFINE)
         return in_fp32(given, "norm_weight", "norm_bias")
 
     return Covered("unfold", "unfold", normfuse.linear_norm_linear, arguments, True)
@@ -301,7 +295,7 @@ def few_rows_kernels():
     yield few_rows(520, FewRowsConfig(64, 5), "layer", "gelu", torch.float16)
     yield few_rows(512, FewRowsConfig(128, 8), "layer", "geglu")
     chain = partial(harness.chain_inputs, "meta", 16, (2048, 1536, 64), extras=["bias", "residual"])
-    yield Covered("few rows plain", "Plain", normfuse.linear_norm_linear, chain, is_untried=True)
+    yield Covered("few rows plain", "Plain", normfuse.linear_norm_linear, chain)
 
 
 def activation_backward(activation, width):
@@ -309,7 +303,7 @@ def activation_backward(activation, width):
         return harness.norm_linear_inputs("meta", width=(width, width)) | {"activation": activation}
 
     label, words = f"backward of {activation} N={width}", "activation_backward"
-    return Covered(label, words, normfuse.norm_linear, arguments, True, is_untried=True)
+    return Covered(label, words, normfuse.norm_linear, arguments, True)
 
 
 def in_fp8(function, sizes, fast_accum):
@@ -317,7 +311,7 @@ def in_fp8(function, sizes, fast_accum):
         return fp8.arguments_for(function, "meta", *sizes) | {"fast_accum": fast_accum}
 
     label = f"FP8 {function.__name__} {sizes}{' fast_accum' * fast_accum}"
-    return Covered(label, "function", normfuse.gemm, arguments, is_untried=True)
+    return Covered(label, "function", normfuse.gemm, arguments)
 
 
 def fp8_kernels():
@@ -332,7 +326,7 @@ def fp8_kernels():
         tensors = {"factor": weight[0].float(), "before": x, "out": fp8.E5M2}
         return {"x": x, "weight": weight, "fusion": fp8.Requantize()} | tensors
 
-    yield Covered("FP8 tiles", "Requantize", normfuse.gemm, with_tiles, is_untried=True)
+    yield Covered("FP8 tiles", "Requantize", normfuse.gemm, with_tiles)
 
 
 COVERING_SET = [

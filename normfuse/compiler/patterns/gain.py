@@ -16,7 +16,8 @@ from normfuse.ops.norm_linear import norm_linear
 from normfuse.ops.steps.input_linear import InputLinear
 from normfuse.ops.steps.normalize import Wanted
 from normfuse.ops.steps.projection import Projection
-from normfuse.planning.cost import split_time, streaming_time
+from normfuse.planning.cost.traffic import streaming_time
+from normfuse.planning.cost.unfused import split_time
 from normfuse.planning.heuristics import estimate
 from normfuse.planning.problem import Problem
 from normfuse.protocol.config import FewRowsConfig

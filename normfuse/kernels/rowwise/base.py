@@ -70,6 +70,8 @@ class RowwiseKernel:
         if self.spec.platform.is_hopper:
             # The launch overlaps the end of the kernel before it, which may still use the tensors.
             cute.arch.griddepcontrol_wait()
+            if self.spec.is_small:  # A GEMM for few rows can fetch its weight meanwhile.
+                cute.arch.griddepcontrol_launch_dependents()
         self.run(type(self.spec.dtypes)(*tensors), eps)
 
 

@@ -1,6 +1,6 @@
-"""Adds up the rows of all the workspaces that a GEMM has filled, in one launch and a fixed order.
+"""Adds up the rows of all the workspaces that a kernel has filled, in one launch and a fixed order.
 
-Each is `[samples, rows, columns]`. A block owns 32 columns of one sample.
+Each is `[samples, rows, columns]`, or one matrix. A block owns 32 columns of one sample.
 """
 
 from typing import Any
@@ -12,6 +12,7 @@ from cutlass.cute.runtime import make_fake_stream, make_fake_tensor
 from cutlass.memory import SmemAllocator
 
 from normfuse.kernels.common.control import Variable, only_if, runtime_range
+from normfuse.kernels.common.fragment import DTYPES
 from normfuse.kernels.rowwise.base import SHARED_MEMORY_PERCENT
 from normfuse.kernels.rowwise.spec import FinishSumsSpec
 
@@ -20,35 +21,52 @@ _ROWS_IN_FLIGHT = 16
 
 
 def fake_arguments(spec: FinishSumsSpec) -> tuple[object, ...]:
-    def fake(dimensions: int) -> cute.Tensor:
+    def fake(dimensions: int, dtype: str) -> cute.Tensor:
         shape = tuple(cute.sym_int32() for _ in range(dimensions))
-        return make_fake_tensor(Float32, shape, tuple(cute.sym_int64() for _ in shape))
+        return make_fake_tensor(DTYPES[dtype], shape, tuple(cute.sym_int64() for _ in shape))
 
-    workspaces, sums = (tuple(fake(n) for _ in range(spec.count)) for n in (3, 2))
+    workspaces = tuple(fake(dimensions + 1, "float32") for _, dimensions in spec.sums)
+    sums = tuple(fake(dimensions, dtype) for dtype, dimensions in spec.sums)
     return workspaces[0], workspaces, sums, make_fake_stream(use_tvm_ffi_env_stream=True)
 
 
 class FinishSums:
+    def __init__(self, spec: FinishSumsSpec) -> None:
+        self.spec = spec
+
     @cute.jit(preprocess=False)
     def __call__(self, on_device: cute.Tensor, workspaces: Any, sums: Any, stream: Any) -> None:
+        workspaces = tuple(_by_sample(each, 3) for each in workspaces)
+        sums = tuple(_by_sample(each, 2) for each in sums)
         self.normfuse_finish_sums(workspaces, sums).launch(
             grid=(sum(each.shape[0] * _column_blocks(each) for each in sums), 1, 1),
             block=(32 * _WARPS, 1, 1),
             min_blocks_per_mp=2,
             preferred_smem_carveout=SHARED_MEMORY_PERCENT,
             stream=stream,
+            use_pdl=self.spec.platform.is_hopper,
         )
 
     @cute.kernel(preprocess=False)
     def normfuse_finish_sums(self, workspaces: Any, sums: Any) -> None:
         shared = SmemAllocator().allocate_tensor(Float32, cute.make_layout((32, _WARPS)))
         block = cute.arch.block_idx()[0]
+        if self.spec.platform.is_hopper:
+            cute.arch.griddepcontrol_wait()
         for workspace, output in zip(workspaces, sums, strict=True):
             across = _column_blocks(output)
             with only_if((block >= 0) & (block < output.shape[0] * across)):
                 sample, left = block // across, block % across * 32
                 _finish(workspace[sample, None, None], output[sample, None], left, shared)
             block -= output.shape[0] * across
+
+
+def _by_sample(tensor: cute.Tensor, dimensions: int) -> cute.Tensor:
+    """A view would cost the host more in Python than it does here."""
+    if len(tensor.shape) == dimensions:
+        return tensor
+    layout = cute.make_layout((1, *tensor.shape), stride=(0, *tensor.stride))
+    return cute.make_tensor(tensor.iterator, layout)
 
 
 def _column_blocks(output: cute.Tensor) -> Int32:
@@ -66,4 +84,5 @@ def _finish(partial: cute.Tensor, output: cute.Tensor, left: Int32, shared: cute
     shared[lane, warp] = total.value
     cute.arch.sync_threads()
     with only_if((warp == 0) & (left + lane < columns)):
-        output[column] = sum(shared[lane, index] for index in range(_WARPS))
+        whole = sum((shared[lane, index] for index in range(1, _WARPS)), shared[lane, 0])
+        output[column] = whole.to(output.element_type)

@@ -103,6 +103,8 @@ class _Worker:
         tensors = self._tensors
         for index, access in enumerate(self._accesses):
             saved = widen(self._stages.load(tensors.saved, index, turn, row))
+            if tensors.residual is not None:
+                saved += widen(self._stages.load(tensors.residual, index, turn, row))
             grad = widen(self._stages.load(tensors.grad, index, turn, row))
             if tensors.grad_normed is not None:
                 grad += widen(self._stages.load(tensors.grad_normed, index, turn, row))

@@ -5,8 +5,7 @@ z = x + residual
 y = norm(z) * weight + bias + post_residual
 """
 
-import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import cutlass
 import cutlass.cute as cute
@@ -43,7 +42,14 @@ class NormForwardKernel(RowwiseKernel):
                 z = z.to(tensors.z.element_type)  # Backward will meet the stored z.
             return z
 
+        def operands(access: Access) -> list[Vector | None]:
+            post = None if tensors.post_residual is None else tensors.post_residual[row, None]
+            sources = tensors.weight, tensors.bias, post
+            return [None if source is None else access.load(source) for source in sources]
+
         z = [load(access) for access in part]
+        # Read late they spare registers. But each read then waits for the store before it.
+        others = list(map(operands, part)) if spec.is_small else map(operands, part)
         pivot = Float32(0)
         if columns := sample_columns(spec):
             pivot = pivot_of(
@@ -67,16 +73,18 @@ class NormForwardKernel(RowwiseKernel):
             if tensors.mean is not None:
                 tensors.mean[row] = pivot + statistics.offset
 
-        def output(access: Access, value: Vector) -> tuple[Access, Vector]:
+        def output(
+            place: tuple[Access, Vector], loaded: Sequence[Vector | None]
+        ) -> tuple[Access, Vector]:
+            (access, value), (weight, *addends) = place, loaded
             y = statistics.x_hat(value)
-            if tensors.weight is not None:
-                y *= widen(access.load(tensors.weight))
-            if tensors.bias is not None:
-                y += widen(access.load(tensors.bias))
-            if tensors.post_residual is not None:
-                y += widen(access.load(tensors.post_residual[row, None]))
+            if weight is not None:
+                y *= widen(weight)
+            for addend in addends:
+                if addend is not None:
+                    y += widen(addend)
             return access, y.to(tensors.y.element_type)
 
-        outputs = itertools.starmap(output, offsets())
+        outputs = map(output, offsets(), others)
         for access, y in list(outputs) if spec.stores_last else outputs:
             access.store(tensors.y[row, None], y)

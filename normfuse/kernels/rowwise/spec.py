@@ -59,10 +59,12 @@ class RowwiseSpec:
     saved_x_hat: bool = False
     watchdog: bool = False
     platform: Platform = HOPPER
+    is_small: bool = False
+    """Forward's rows all start at once, so that its time is one row's latency."""
 
     def __str__(self) -> str:
         kernel, (dtype, *_) = _KERNEL_NAMES[type(self.dtypes)], self.dtypes
-        sizes = f"{dtype}, width {self.width}"
+        sizes = f"{dtype}, width {self.width}" + ", few rows" * self.is_small
         return f"{kernel} ({self.norm or 'weights'}), {sizes}{self.platform.suffix}"
 
     @cached_property
@@ -76,10 +78,11 @@ class RowwiseSpec:
             is_lean = self.vector >= 4 and dtypes.x != "float32" and not has_addends
             if is_lean and self.norm == "rms" and 16384 < self.width <= 32768:
                 return Spread(512, 512, 1, 2)
+            registers = 64 if is_lean and not self.is_small else 128
             if self.width <= 512:
-                return self._spread(16, 256, registers=64 if is_lean else 128, fewest_threads=4)
+                return self._spread(16, 256, registers, fewest_threads=4)
             widest_block = 512 if 8192 < self.width <= 16384 else 256
-            return self._spread(32, widest_block, registers=64 if is_lean else 128)
+            return self._spread(32, widest_block, registers)
         # Backward keeps two running sums for each element, and so wants all the registers.
         if self.width <= 2048 and (self.vector < 8 or self.norm == "rms"):
             return self._spread(16, 256, registers=168)
@@ -150,8 +153,9 @@ class ActivationBackwardSpec:
 
 @dataclass(frozen=True)
 class FinishSumsSpec:
-    count: int
+    sums: tuple[tuple[str, int], ...]
+    """Each has a dtype, and one dimension or two."""
     platform: Platform = HOPPER
 
     def __str__(self) -> str:
-        return f"finish_sums, {self.count} at once{self.platform.suffix}"
+        return f"finish_sums, {len(self.sums)} at once{self.platform.suffix}"

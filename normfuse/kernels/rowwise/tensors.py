@@ -43,11 +43,13 @@ class NormBackwardTensors(NamedTuple, Generic[T]):
     grad_bias: PerSlot[T] | None = None
     offsets: Offsets[T] | None = None
     """Rows before the first or from the last on get zero gradients, whatever they hold."""
+    residual: Matrix[T] | None = None
+    """An RMSNorm's input may be the sum of this and `saved`."""
 
     @property
     def streamed(self) -> list[T]:
         """These are the input matrices, which pass through shared memory."""
-        inputs = self.saved, self.grad, self.grad_normed, self.grad_prenorm
+        inputs = self.saved, self.residual, self.grad, self.grad_normed, self.grad_prenorm
         return [matrix for matrix in inputs if matrix is not None]
 
 

@@ -60,17 +60,12 @@ def backward(
     if block.post_norm:
         saved = _with_attended(bare, saved)
         assert saved.attended is not None
-        z = add(_as_matrix(saved.attended), u if block.inner_residual else None)
-        request = Request(
-            wide if block.inner_residual else None, dtype, None, sums.rms_weight, None
-        )
+        rows, inner = SavedRows.of_input(_as_matrix(saved.attended), dtype), block.inner_residual
+        request = Request(wide if inner else None, dtype, None, sums.rms_weight, None)
         incoming = Incoming.without_gemm(grad)
-        after = in_rowwise_kernel(
-            rms_norm, SavedRows.of_input(z, dtype), incoming, request, offsets
-        )
+        after = in_rowwise_kernel(rms_norm, rows, incoming, request, offsets, u if inner else None)
         assert after.rounded_z is not None
         grad_z, head_start, of_norms["rms_weight"] = after.rounded_z, after.z, after.weight
-        del z
     elif block.inner_residual:
         head_start = grad.to(wide, memory_format=torch.contiguous_format)
     found = _bare_backward(bare, grad_z.reshape(shape), saved, head_start)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from normfuse.extend import registry
 from normfuse.kernels.rowwise.tensors import ActivationBackwardTensors
-from normfuse.launch import rowwise, untried
+from normfuse.launch import rowwise
 from normfuse.launch.devices import reason_for_torch
 from normfuse.ops.dispatch.observers import PLAIN_TENSORS
 from normfuse.ops.dispatch.registration import RegisteredOp
@@ -30,7 +30,7 @@ def activation_backward(
     """Takes a gradient for each output, as a matrix. The identity needs no `inputs`."""
     # Traced, the formula is better: Inductor fuses it with the sums for the biases.
     is_eager = all(type(each) in PLAIN_TENSORS for each in inputs)
-    if activation in _ONE_LAUNCH_IN_PYTORCH or not (is_eager and untried.is_allowed()):
+    if activation in _ONE_LAUNCH_IN_PYTORCH or not is_eager:
         return reference.activate_backward(registry.activation_of(activation), grads, inputs)
     groups = [list(inputs)] if activation in GATED else [[each] for each in inputs]
     found: list[Tensor | None] = []
@@ -45,7 +45,7 @@ def _fake(arguments: Arguments) -> list[Tensor]:
 
 def _implementation(arguments: Arguments) -> list[Tensor]:
     grad, inputs, name = arguments.grad, arguments.inputs, arguments.activation
-    if not grad.numel() or reason_for_torch(grad.device, grad.dtype) or not untried.is_allowed():
+    if not grad.numel() or reason_for_torch(grad.device, grad.dtype):
         found = reference.activate_backward(registry.activation_of(name), [grad], inputs)
         return [each.contiguous() for each in found if each is not None]
     outputs = _fake(arguments)

@@ -9,10 +9,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from normfuse.launch import epilogues, untried
+from normfuse.launch import epilogues
 from normfuse.launch.devices import reason_for_torch
 from normfuse.launch.gemm import launch_gemm, operands_of
-from normfuse.launch.layout import as_rows, empty_statistics, optional_rows, statistics_rows
+from normfuse.launch.layout import (
+    as_rows,
+    empty_statistics,
+    optional_rows,
+    statistics_rows,
+    with_shape,
+)
 from normfuse.ops.dispatch.autograd import gradient_dtype, is_trained
 from normfuse.ops.steps import checks, routing
 from normfuse.ops.steps.norm_backward import sum_rows
@@ -114,8 +120,7 @@ class InputLinear(NamedTuple):
         """Returns the tiling, if the GEMM for few rows is to take cuBLAS's place before a norm."""
         x, (width, k) = self.x, self.weight.shape
         rows = math.prod(x.shape[:-1])
-        is_considered = untried.is_allowed() and rows <= MOST_ROWS
-        if not is_considered or reason_for_torch(x.device, x.dtype, width):
+        if rows > MOST_ROWS or reason_for_torch(x.device, x.dtype, width):
             return None
         config = routing.plan_gemm(x.device, x.dtype, Problem(rows, k, (width,))).config
         return config if isinstance(config, FewRowsConfig) else None
@@ -158,7 +163,9 @@ class SavedInputLinear(NamedTuple):
             rounded = grad_z.to(self.rounded_z_dtype)
         if rounded is not None:
             if self.weight is not None:
-                grads["x"] = (rounded @ self.weight).view(*self.leading, self.weight.shape[1])
+                grads["x"] = with_shape(
+                    rounded @ self.weight, (*self.leading, self.weight.shape[1])
+                )
             if self.x is not None:
                 grads["weight"] = rounded.T @ as_rows(self.x)
             if self.trains_bias:

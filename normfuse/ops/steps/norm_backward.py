@@ -15,7 +15,7 @@ from normfuse.launch import epilogues, rowwise
 from normfuse.launch.devices import reason_for_torch
 from normfuse.launch.gemm import launch_gemm, operands_of
 from normfuse.launch.layout import statistics_rows
-from normfuse.launch.sums import column_sum_workspace
+from normfuse.launch.sums import column_sum_workspace, finish_sums
 from normfuse.ops.dispatch.records import Renamed
 from normfuse.ops.dispatch.registration import RegisteredOp
 from normfuse.ops.steps import routing
@@ -220,7 +220,7 @@ def _in_gemm(
     )
     weights = [weight.T for weight in incoming.weights]
     launch_gemm(fusion, config, incoming.grads, weights, [arguments])
-    return _with_sums(outputs, weight_sums, bias_sums)
+    return _with_sums(outputs, request, weight_sums, bias_sums)
 
 
 def in_rowwise_kernel(
@@ -229,8 +229,9 @@ def in_rowwise_kernel(
     incoming: Incoming,
     request: Request,
     offsets: Tensor | None = None,
+    residual: Tensor | None = None,
 ) -> NormGradients:
-    """The parameters' gradients come in fp32. Rows outside jagged `offsets` count for nothing."""
+    """Rows outside jagged `offsets` count for nothing. A `residual` is added to an RMSNorm's."""
     outputs, (rstd, mean) = _empty_matrices(saved.rows, request), statistics_rows(saved.stats)
     grad, grad_normed = incoming.sum_of_products(), incoming.grad_normed
     if grad is None:
@@ -249,6 +250,7 @@ def in_rowwise_kernel(
         rounded_grad_z=outputs.rounded_z,
         normed=outputs.normed,
         offsets=offsets,
+        residual=residual,
     )
     sums = rowwise.norm_backward(
         tensors,
@@ -258,16 +260,20 @@ def in_rowwise_kernel(
         sums_weight=request.weight_dtype is not None,
         sums_bias=request.bias_dtype is not None,
     )
-    return _with_sums(outputs, *sums)
+    return _with_sums(outputs, request, *sums)
 
 
 def _with_sums(
-    outputs: NormGradients, weight_sums: Tensor | None, bias_sums: Tensor | None
+    outputs: NormGradients, request: Request, *workspaces: Tensor | None
 ) -> NormGradients:
-    return outputs._replace(
-        weight=None if weight_sums is None else weight_sums.sum(0),
-        bias=None if bias_sums is None else bias_sums.sum(0),
+    """The workspaces are the weight's and the bias's."""
+    weight, bias = (
+        None if each is None else each.new_empty(each.shape[1], dtype=dtype)
+        for each, dtype in zip(workspaces, (request.weight_dtype, request.bias_dtype), strict=True)
     )
+    pairs = zip(workspaces, (weight, bias), strict=True)
+    finish_sums([(each, total) for each, total in pairs if each is not None and total is not None])
+    return outputs._replace(weight=weight, bias=bias)
 
 
 _op = RegisteredOp("norm_backward", Arguments, _implementation, _fake)

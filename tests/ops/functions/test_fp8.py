@@ -194,20 +194,9 @@ def explained(function=add_norm_quantize, sizes=(16384, 2048, 2048), **changes):
     return normfuse.explain(normfuse.gemm, **arguments_for(function, "meta", *sizes) | changes)
 
 
-def test_users_do_not_get_the_kernels_yet():
-    x = torch.empty(16384, 64, dtype=torch.bfloat16, device="meta")
-    for plan in (
-        explained(),
-        normfuse.explain(normfuse.gemm, x, x[:64], fusion=lambda p: p.to(E4M3)),
-    ):
-        assert plan.route == "torch" and "not yet been tested on a GPU" in plan.reason
-    with pytest.raises(ValueError, match="not yet been tested"):
-        explained(config=GemmConfig())
-
-
 @pytest.mark.parametrize("fast_accum", [False, True])
 @pytest.mark.parametrize("function", fp8.FUNCTIONS)
-def test_hopper_fuses_each_function(function, fast_accum, untried_kernels):
+def test_hopper_fuses_each_function(function, fast_accum):
     arguments = arguments_for(function, "meta", 16384, 2048, 2048) | {"fast_accum": fast_accum}
     (spec,) = planned_specs(normfuse.gemm, arguments)
     assert (spec.dtype, spec.k_steps, spec.promotes) == ("float8_e4m3fn", 16, not fast_accum)
@@ -215,7 +204,7 @@ def test_hopper_fuses_each_function(function, fast_accum, untried_kernels):
     assert demands_of(spec.fusion.program).exchanges <= 1  # A maximum joins the norm's sum.
 
 
-def test_explain_says_why_not(untried_kernels):
+def test_explain_says_why_not():
     weight = torch.empty(2048, 2048, dtype=E4M3, device="meta")
     for plan in (explained(weight=weight.T), explained(x=weight.new_empty(2048, 16384).T)):
         assert plan.route == "torch" and "contiguous along K" in plan.reason

@@ -118,11 +118,11 @@ class FewRowsGemm:
             ring.prefetch()
 
         with roles.in_cluster(spec.config.cluster_k):
-            # So far this has overlapped the kernel before, and the next may now do the same.
-            cute.arch.griddepcontrol_wait()
-            cute.arch.griddepcontrol_launch_dependents()
+            cute.arch.griddepcontrol_wait()  # So far this has overlapped the kernel before.
             with only_if(warp == WORKER_WARPS):
                 ring.produce()
+                # Any earlier, the rest of this weight would push the next one's start out of L2.
+                cute.arch.griddepcontrol_launch_dependents()
             with only_if(warp < WORKER_WARPS):
                 rows.prepare(x, NormArguments(*for_norm))
                 with only_if(warp < MULTIPLYING_WARPS):

@@ -13,7 +13,7 @@ from normfuse.kernels.sm90.few_rows.spec import MULTIPLYING_WARPS, STAGE_BYTES, 
 from normfuse.kernels.sm90.gemm.slots import weight_slots
 from normfuse.kernels.sm90.tma import Descriptor, TileCopy
 
-_PREFETCH_STEPS = 16
+_PREFETCH_STEPS = 6  # More only delay `x`.
 
 
 class WeightRing:
