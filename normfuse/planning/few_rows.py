@@ -10,12 +10,16 @@ from normfuse.protocol.config import FEW_ROWS_HEIGHTS, MAX_CLUSTER_SIZE, FewRows
 
 MOST_ROWS = 256
 _LEAST_WEIGHT_BYTES = 512 << 10  # A smaller one takes less time to read than a launch does.
+_MOST_BARE_BYTES = 6 << 20  # Beyond it and 16 rows, cuBLAS measured faster at the GEMM alone.
 # All row counts up to one of these share its tiling, so a varying batch compiles little.
 _ROW_CLASSES = 16, 64, 128, MOST_ROWS
 
 
 def candidates(problem: Problem, gpu: Hardware) -> list[FewRowsConfig]:
     if problem.rows > MOST_ROWS or problem.weight_bytes < _LEAST_WEIGHT_BYTES:
+        return []
+    is_bare = not (problem.scan or problem.activated)
+    if is_bare and problem.rows > _ROW_CLASSES[0] and problem.weight_bytes > _MOST_BARE_BYTES:
         return []
     heights = [height for height in FEW_ROWS_HEIGHTS if height <= _row_class(problem)]
     pairs = itertools.product(heights, range(2, MAX_CLUSTER_SIZE + 1))

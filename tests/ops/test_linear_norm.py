@@ -62,7 +62,7 @@ def test_widths(device, norm, width):
 
 @pytest.mark.parametrize("width", [2560, 4096, 8192])
 def test_rows_wider_than_any_cluster(device, width):
-    rows = 5003 if device == "cuda" else 9
+    rows = 16003 if device == "cuda" else 9
     check(linear_norm, inputs(device, rows, 1024, width, extras=AFFINE) | {"norm": "layer"})
 
 

@@ -1,6 +1,5 @@
 """`linear_norm_linear`, and the backward epilogue that it shares with `norm_linear`."""
 
-
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only

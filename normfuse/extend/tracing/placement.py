@@ -152,6 +152,9 @@ def common_placement(shape: Sequence[Size], operands: Sequence[Placement], name:
 def aligned(operand: Placed, target: Placement, name: str) -> Value:
     """Returns the operand's value, with each element in the column where `target` wants it."""
     source = operand.placement.with_dims(len(target.shape))
+    is_same = source.span == target.span and source.columns.equal(target.columns)
+    if (is_same or source.is_per_row) and target.span * target.columns.numel() == target.width:
+        return operand.value  # Most operands end here, cheaply.
     wanted = _sources(source, target, name)
     is_in_place = wanted.equal(_sources(target, target, name))
     is_masked = source.is_masked and source.span * source.columns.numel() == (wanted >= 0).sum()

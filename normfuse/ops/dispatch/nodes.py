@@ -46,7 +46,7 @@ class Forward:
 
         def with_scripted_backward() -> Taped:
             taped = self._planned(*tensors)
-            return taped._replace(backward=scripts.scripted(taped.backward))
+            return taped._replace(backward=scripts.scripted_backward(taped.backward))
 
         taped, script = record(with_scripted_backward, tensors)
         self._settled = script.run if script and scripts.is_worth_keeping(script) else self._planned

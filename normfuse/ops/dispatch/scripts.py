@@ -22,6 +22,7 @@ Function = TypeVar("Function", bound=Callable[..., object])
 
 CALLS_BEFORE_SCRIPT = 8
 """Recording takes as long as several calls, which a size that comes once should not pay."""
+_MOST_BACKWARD_SCRIPTS = 16
 
 
 @dataclass(slots=True)
@@ -59,17 +60,46 @@ def _call(
 ) -> object:
     tensors: list[Tensor] = []
     history = _find_history(function, args, kwargs, tensors)
-    if history is None:
-        return function(*args, **kwargs)
-    if history.script:
+    if history and history.script:
         return history.script.run(*tensors)
+    return _unscripted(history, lambda: function(*args, **kwargs), tensors)
+
+
+def scripted_backward(backward: Function) -> Function:
+    """Forward's script keeps it, so the GPU and the plans need not be looked up again."""
+    histories: dict[Hashable, _History] = {}
+
+    @never_compiled
+    def wrapper(grads: Sequence[Tensor | None], saved: Sequence[Tensor]) -> object:
+        tensors: list[Tensor] = []
+        history, signature = None, signature_of((*grads, *saved), tensors)
+        if signature is not None and tensors and is_unobserved(tensors):
+            key = signature, repetitions(tensors), _settings(tensors[0].device)
+            if (history := histories.get(key)) and history.script:
+                return history.script.run(*tensors)
+            if history is None and len(histories) < _MOST_BACKWARD_SCRIPTS:
+                history = histories[key] = _History()
+        return _unscripted(history, lambda: backward(grads, saved), tensors)
+
+    return cast(Function, wrapper)
+
+
+def _unscripted(
+    history: _History | None, call: Callable[[], object], tensors: Sequence[Tensor]
+) -> object:
+    if history is None:
+        return call()
     if history.calls == CALLS_BEFORE_SCRIPT:
-        result, script = record(lambda: function(*args, **kwargs), tensors)
+        result, script = record(call, tensors)
         history.script = script if script and is_worth_keeping(script) else None
     else:
-        result = function(*args, **kwargs)
+        result = call()
     history.calls += 1
     return result
+
+
+def _settings(device: torch.device) -> Hashable:
+    return torch_state(device.type), torch.are_deterministic_algorithms_enabled()
 
 
 def _find_history(
@@ -82,6 +112,5 @@ def _find_history(
     device = first.device
     if reason_for_torch(device, torch.bfloat16):
         return None
-    is_deterministic = torch.are_deterministic_algorithms_enabled()
-    surroundings = hardware_of(device.index), torch_state(device.type), is_deterministic
+    surroundings = hardware_of(device.index), _settings(device)
     return _history_of(function, *kwargs, signature, repetitions(tensors), surroundings)

@@ -48,6 +48,8 @@ def hopper_time(problem: Problem, config: GemmConfig, gpu: Hardware) -> float:
     launches = _LAUNCH + _COOPERATIVE_LAUNCH * (exchange == "grid")
     launches += tiles.helper_time(problem, config, gpu)
     slowdown = _mailbox_slowdown(problem, config) if exchange == "grid" else 1
+    if exchange and config.pingpong and traffic.overflow_bytes(problem):
+        slowdown *= 1.12  # Narrow tiles have too few stages to wait for DRAM.
     return launches + slowdown * traffic.overlapped(*times, memory, sharpness=4)
 
 

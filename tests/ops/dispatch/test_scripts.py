@@ -188,7 +188,9 @@ def test_a_script_holds_no_tensor(scripted_device):
     try:
         for _ in range(CALLS_UNTIL_SETTLED + 1):
             op, arguments = calls.norm_linear_call(scripted_device, 8)
-            watched += map(weakref.ref, harness.tensors_in((arguments, step(op, arguments))))
+            # Autograd's own thread may keep a gradient for a moment after it has returned it.
+            with torch.autograd.set_multithreading_enabled(False):
+                watched += map(weakref.ref, harness.tensors_in((arguments, step(op, arguments))))
         del arguments
         assert watched and not any(each() is not None for each in watched)
     finally:
