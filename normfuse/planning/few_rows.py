@@ -12,7 +12,7 @@ MOST_ROWS = 256
 _LEAST_WEIGHT_BYTES = 512 << 10  # A smaller one takes less time to read than a launch does.
 _MOST_BARE_BYTES = 6 << 20  # Beyond it and 16 rows, cuBLAS measured faster at the GEMM alone.
 # All row counts up to one of these share its tiling, so a varying batch compiles little.
-_ROW_CLASSES = 16, 64, 128, MOST_ROWS
+_ROW_CLASSES = 16, 32, 64, 128, MOST_ROWS
 
 
 def candidates(problem: Problem, gpu: Hardware) -> list[FewRowsConfig]:

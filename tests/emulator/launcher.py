@@ -72,7 +72,7 @@ def _compiled(spec):
             from normfuse.runtime.entry_points import entry_point
 
             function, arguments = entry_point(spec)
-            keeping = f"--keep-ptx --dump-dir {Path.cwd()} --ptxas-options '-O0'"
+            keeping = f"--keep-ptx --dump-dir {Path.cwd()}"
             options = f"{compiling.options_for(spec)} {keeping}"
             compiled = cute.compile(function, *arguments, options=options)
             compiled.export_to_c("kernel.o", compiling.SYMBOL)

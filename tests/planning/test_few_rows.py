@@ -33,10 +33,10 @@ def planned(op, arguments, training=False):
 
 
 @given(problems)
-def test_any_row_counts_share_four_tilings_that_can_be_pinned(problem):
+def test_any_row_counts_share_five_tilings_that_can_be_pinned(problem):
     plans = [heuristics.choose(problem._replace(rows=rows), H100) for rows in range(1, 300, 13)]
     configs = {plan.config for plan in plans if isinstance(plan.config, FewRowsConfig)}
-    assert len(configs) <= 4
+    assert len(configs) <= 5
     assert all(heuristics.pin(problem, H100, config).config == config for config in configs)
 
 

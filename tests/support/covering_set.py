@@ -1,9 +1,11 @@
 """Calls whose kernels, between them, cover what the planner can choose."""
 
 import itertools
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 
@@ -24,6 +26,7 @@ FORWARD_BYTES = {"affine": (0, 2), "residual": (2, 4), "fp32": (8, 6)}
 BACKWARD_BYTES = {"x_hat": (2, 2), "bf16": (4, 4), "fp32": (8, 8)}
 ROW_WIDTHS = 36, 100, 512, 1001, 4092, 4096, 16384, 50257, 131072
 AS_PLANNED = object()
+_CHAIN = sys.modules["normfuse.ops.linear_norm_linear"]  # Its few rows then save `x_hat` too.
 
 
 class Covered(NamedTuple):
@@ -48,7 +51,10 @@ class Covered(NamedTuple):
         def is_meant(problem):
             return self.forced is None or "reduces_rows" not in problem
 
-        specs = plan() if self.forced is AS_PLANNED else forced_plan(self.forced, is_meant, plan)
+        with mock.patch.object(_CHAIN, "_has_few_rows", lambda *_: False):
+            specs = (
+                plan() if self.forced is AS_PLANNED else forced_plan(self.forced, is_meant, plan)
+            )
         (spec,) = {spec for spec in specs if self.words in str(spec)}
         assert self.expected is None or spec.config == self.expected
         return spec
@@ -177,7 +183,7 @@ def rowwise_kernels(width):
 
 def unfold():
     def arguments():
-        given = harness.chain_inputs("meta", 20000, extras=harness.AFFINE)
+        given = harness.chain_inputs("meta", extras=harness.AFFINE)
         return in_fp32(given, "norm_weight", "norm_bias")
 
     return Covered("unfold", "unfold", normfuse.linear_norm_linear, arguments, True)
@@ -232,6 +238,7 @@ def attention_kernels():
         yield attention("short", 4, 128, ["gelu_tanh"], switches)
     yield attention("short", 4, 128, ["gelu_tanh"])
     yield attention("short", 4, 128, ["gelu_tanh"], _WHOLE)
+    yield attention("short", 3, 128, ["silu", "gelu"], _WHOLE)
     yield attention("short", 8, 128, ["gelu"], _WHOLE)
     yield attention("short", 4, 128, ["softmax"])
     yield attention("mostly short", 4, 128, ["gelu_tanh"], _WHOLE)

@@ -137,13 +137,20 @@ class ClusterExchange:
     """Peers in one cluster write into each other's shared memory."""
 
     def __init__(
-        self, smem: SmemAllocator, warps: int, peers: int, values: int, watchdog: bool
+        self,
+        smem: SmemAllocator,
+        warps: int,
+        peers: int,
+        values: int,
+        watchdog: bool,
+        per_cta: int = 1,
     ) -> None:
-        self._peers = peers
+        """A CTA may hold several of the `peers`, which then share its inboxes."""
+        self._peers, self._ctas = peers, peers // per_cta
         layout = cute.make_layout((2 * values, _QUADS, peers, 2 * warps))
         self._inbox = smem.allocate_tensor(Float32, layout, byte_alignment=16)
         self._arrived = Barriers(smem, "row exchange", 2 * warps, watchdog)
-        self._arrived.initialize(lambda _: 1)
+        self._arrived.initialize(lambda _: per_cta)
 
     def join(self, warp: Int32, peer: Int32, first_rank: Int32) -> None:
         """Take part as `warp` of `peer`, whose row is shared by the ranks from `first_rank` on."""
@@ -160,10 +167,10 @@ class ClusterExchange:
         words = tuple(word.bitcast(Int32) for word in _flatten(values))
 
         cute.arch.sync_warp()
-        self._arrived.expect(buffer, self._peers * _QUADS * 4 * len(words))
+        self._arrived.expect(buffer, self._ctas * _QUADS * 4 * len(words))
         slot = self._inbox[None, quad, self._peer, buffer].iterator
-        for first in range(0, self._peers, QUAD):
-            with only_if(first + QUAD <= self._peers or lane < self._peers - first):
+        for first in range(0, self._ctas, QUAD):
+            with only_if(first + QUAD <= self._ctas or lane < self._ctas - first):
                 rank = self._first_rank + first + lane
                 cute.arch.store_async_dsmem(slot, words, self._arrived[buffer], rank)
 

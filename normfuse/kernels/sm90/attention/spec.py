@@ -3,8 +3,8 @@
 It needs no DSL.
 """
 
-from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from normfuse.kernels.sm90.attention.tensors import Indices, PerParameter
 from normfuse.protocol.activation import ActivationChoice
@@ -125,6 +125,11 @@ class AttentionSpec:
     def cluster_size(self) -> int:
         return self.team_size if self.block.has_norms else 1
 
+    def in_half_heads(self) -> "AttentionSpec":
+        """To the norms, these are the same rows."""
+        half = self.sizes.qk // 2
+        return replace(self, sizes=HeadSizes(half, half), activations=2 * self.activations)
+
     @property
     def draws_tickets(self) -> bool:
         """Long keys stay in L2 only if the CTAs take neighbouring items, and form no teams."""
@@ -152,8 +157,6 @@ class BackwardSpec:
     parameter_gradients: PerParameter[bool]
     has_stragglers: bool
     """Some sequences may have more than `KEY_TILE` keys. The sweep makes those keys' gradients."""
-    wants_yields: ClassVar[bool] = False
-    """One warp to a scheduler does nearly all the arithmetic, so they only slow it down."""
 
     def __str__(self) -> str:
         return f"{self.attention}, backward for {'mostly ' * self.has_stragglers}short keys"
@@ -163,6 +166,18 @@ class BackwardSpec:
         """There is room for one head's, and only the RMSNorm needs them twice."""
         spec = self.attention
         return spec.cta_heads == 1 and spec.block.post_norm and not spec.is_softmax
+
+    @property
+    def splits_rows(self) -> bool:
+        """Two warpgroups then share each query tile. A larger team's inboxes would not fit."""
+        spec = self.attention
+        is_whole = spec.sizes == (CTA_WIDTH, CTA_WIDTH) and not self.has_stragglers
+        return self.keeps_derivatives and is_whole and 2 <= spec.team_size <= 4
+
+    @property
+    def wants_yields(self) -> bool:
+        """Where one warp to a scheduler does nearly all the arithmetic, they only slow it down."""
+        return self.splits_rows
 
     @property
     def recomputes_output(self) -> bool:

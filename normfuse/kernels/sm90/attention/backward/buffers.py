@@ -41,14 +41,21 @@ class Buffers:
         self.tiles = HeadTiles(spec, smem, GRAD_Z_TILE + 1)
         self.handoff = Handoff(spec, smem)
         self.staging = StagingSlots(spec, smem, 8)
-        self.keys.allocate_barriers(smem, ROW_WARPS)
+        groups = 1 + backward.splits_rows
+        self.keys.allocate_barriers(smem, groups * ROW_WARPS)
         self.handoff.allocate_barriers(smem)
-        self.slots = SlotBarriers(smem, 1, _SLOTS, 1 + 32 * spec.block.pre_norm, spec.watchdog)
+        self.slots = SlotBarriers(
+            smem, 1, _SLOTS, 1 + 32 * spec.block.pre_norm, spec.watchdog, 128 * groups
+        )
 
         self.norms = None
         if spec.block.has_norms:
             parameters = PerParameter(given.ln_weight, given.ln_bias, given.rms_weight)
-            self.norms = NormGradients(spec, smem, parameters, rank, eps, ROW_WARPS)
+            if backward.splits_rows:
+                spec, rank = spec.in_half_heads(), 2 * rank + cute.arch.warp_idx() // ROW_WARPS
+            self.norms = NormGradients(
+                spec, smem, parameters, rank, eps, groups * ROW_WARPS, groups
+            )
             sums = PerParameter(given.ln_weight_sums, given.ln_bias_sums, given.rms_weight_sums)
             self.norms.allocate_sums(smem, sums)
         if spec.block.pre_norm:

@@ -9,10 +9,11 @@ statistics.
 Where a norm is off, `u` is `q`, or `grad_z` is `grad_out`. A team of CTAs covers the heads, as in
 the forward kernel. `grad_k` and `grad_v` fill half of a CTA's registers, so two *key warpgroups* do
 nothing but sum them, while a *row warpgroup* takes each query tile through all the rest. A fourth
-warpgroup loads. The gradients of a straggler's long keys are left to the sweep.
+warpgroup loads. The gradients of a straggler's long keys are left to the sweep. For the commonest
+heads, `halves.py` divides the work in a faster way.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -25,6 +26,7 @@ from normfuse.kernels.common.control import only_if, runtime_range
 from normfuse.kernels.common.fragment import ROWS
 from normfuse.kernels.sm90 import roles
 from normfuse.kernels.sm90.attention.backward.buffers import Buffers
+from normfuse.kernels.sm90.attention.backward.halves import HalfWarpgroup
 from normfuse.kernels.sm90.attention.backward.key_gradients import (
     MERGE_THREADS,
     MERGE_VECTOR,
@@ -45,13 +47,13 @@ from normfuse.kernels.sm90.attention.spec import KEY_TILE, QUERY_TILE, ROW_WARPS
 from normfuse.kernels.sm90.attention.tensors import BackwardTensors, Indices, Scalars
 from normfuse.kernels.sm90.tma import Descriptor
 
-_KEY_WARP, _QUERY_WARP, _STATISTICS_WARP, _CLEARING_WARP = range(12, 16)
 _ROW_REGISTERS, _KEY_REGISTERS, _PRODUCER_REGISTERS = 168, 160, 24
 
 
 class AttentionBackward:
     def __init__(self, backward: BackwardSpec) -> None:
         self.backward, self.spec = backward, backward.attention
+        self.warpgroups = 3 if backward.splits_rows else 4
 
     @cute.jit(preprocess=False)
     def __call__(self, on_device: cute.Tensor, tensors: Any, options: Any, stream: Any) -> None:
@@ -60,7 +62,9 @@ class AttentionBackward:
         self.normfuse_plan(tensors, indices, numbers).launch(
             grid=(1, 1, 1), block=(PLANNER_THREADS, 1, 1), stream=stream
         )
-        shape = roles.launch_options(scalars.teams * spec.team_size, spec.cluster_size, 4)
+        shape = roles.launch_options(
+            scalars.teams * spec.team_size, spec.cluster_size, self.warpgroups
+        )
         self.normfuse_attention_backward(self._describe(given), tensors, numbers).launch(
             stream=stream, **shape
         )
@@ -150,24 +154,31 @@ class AttentionBackward:
                     state.count.value += job.query_tiles
             cute.arch.cp_async_bulk_wait_group(0, read=True)
 
+        def half_warpgroup() -> None:
+            HalfWarpgroup(backward, buffers, given, tma, scale, team).run(jobs())
+
         def producer() -> None:
-            with only_if(warp == _KEY_WARP):
+            last = 4 * self.warpgroups
+            for_keys, for_queries, for_statistics, for_clearing = range(last - 4, last)
+            with only_if(warp == for_keys):
                 visits = (v for item in items() for v in two_passes(item))
                 buffers.keys.produce(
                     visits if backward.recomputes_output else items(), tma.k, tma.v
                 )
-            with only_if(warp == _QUERY_WARP):
+            with only_if(warp == for_queries):
                 buffers.load_rows(items(), tma.q, tma.grad_out)
             if spec.block.pre_norm:
-                with only_if(warp == _STATISTICS_WARP):
+                with only_if(warp == for_statistics):
                     buffers.load_statistics(items())
             if spec.index_dtypes.q_offsets:
-                with only_if(warp == _CLEARING_WARP):
+                with only_if(warp == for_clearing):
                     clear_rows_outside(given.grad_q, *covered_rows(given.plan, batch))
 
-        cast = (
+        cast: Sequence[roles.Role] = (
             roles.Role(row_warpgroup, 1, _ROW_REGISTERS),
             roles.Role(key_warpgroup, 2, _KEY_REGISTERS),
             roles.Role(producer, 1, _PRODUCER_REGISTERS),
         )
+        if backward.splits_rows:
+            cast = roles.two_consumers(half_warpgroup, producer, _PRODUCER_REGISTERS)
         roles.run(cast, spec.cluster_size, spec.watchdog)

@@ -114,17 +114,23 @@ class KeyGradients:
         """Adds one query tile, given where its `u` and `grad_z` lie."""
         for head in range(self._spec.cta_heads):
             self._handoff.wait_until_given(self._half)
-            for index, (sums, tile) in enumerate(zip(self._sums, operand_tiles, strict=True)):
-                slot = tile * self._spec.cta_heads + head
-                self._product.start(sums.head(head), 2 * self._half + index, slot, True)
+            self.start(head, operand_tiles)
             warpgroup.wait_group(0)
             self._handoff.release(self._half)
 
-    def store(self, job: Job, staging: StagingSlots, targets: Iterable[Descriptor]) -> None:
+    def start(self, head: int, operand_tiles: Iterable[Int32 | int]) -> None:
+        """Starts one head's two products."""
+        for index, (sums, tile) in enumerate(zip(self._sums, operand_tiles, strict=True)):
+            slot = tile * self._spec.cta_heads + head
+            self._product.start(sums.head(head), 2 * self._half + index, slot, True)
+
+    def store(
+        self, job: Job, staging: StagingSlots, targets: Iterable[Descriptor], zero: Int32 | int = 0
+    ) -> None:
         top = self._half * HALF
         span = Span(job.keys.start + top, job.keys.length - top)
         for sums, target in zip(self._sums, targets, strict=True):
-            staging.store(sums, target, span, job.place)
+            staging.store(sums, target, span, job.place, zero=zero)
 
     def store_aside(self, partials: cute.Tensor) -> None:
         """Stores the sums in fp32, into the team's `[heads, 2, keys, D]`."""

@@ -26,7 +26,7 @@ class NormGradients(Norms):
         self, smem: SmemAllocator, workspaces: PerParameter[cute.Tensor | None]
     ) -> None:
         """Each parameter's workspace, if its gradient is wanted, is `[slots, H * D]`."""
-        layout = cute.make_layout((128, self._width // 32))
+        layout = cute.make_layout((32 * self._warps, self._width // 32))
         self._workspaces = workspaces
         self._totals: list[cute.Tensor] = [
             w if w is None else smem.allocate_tensor(Float32, layout) for w in workspaces

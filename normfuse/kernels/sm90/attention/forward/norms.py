@@ -49,18 +49,23 @@ class Norms:
         rank: Int32,
         eps: Float32,
         warps: int,
+        per_cta: int = 1,
     ) -> None:
+        """With a `per_cta` of two, `spec` describes half heads, and each warpgroup has a `rank`."""
+        self._warps, self._per_cta = warps, per_cta
         self._spec, self._parameters, self._rank, self._eps = spec, parameters, rank, eps
         self._width = spec.cta_heads * spec.head_size
         layout = cute.make_layout((self._width, len(parameters), warps // 4))
         self._vector_memory = smem.allocate_tensor(Float32, layout, byte_alignment=16)
         self._exchange = None
         if spec.team_size > 1:
-            self._exchange = ClusterExchange(smem, warps, spec.team_size, 2, spec.watchdog)
+            self._exchange = ClusterExchange(
+                smem, warps // per_cta, spec.team_size, 2, spec.watchdog, per_cta
+            )
 
     def join(self, warp: Int32) -> None:
         if self._exchange:
-            self._exchange.join(warp, self._rank, Int32(0))
+            self._exchange.join(warp % 4 if self._per_cta > 1 else warp, self._rank, Int32(0))
         self._vectors: list[StagedVector | None] = [None] * len(self._parameters)
         for index, parameter in enumerate(self._parameters):
             if parameter is not None:

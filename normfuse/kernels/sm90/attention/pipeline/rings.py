@@ -84,13 +84,19 @@ class SlotBarriers:
     """Guard a ring for each warpgroup, whose slots TMA fills and may drain again."""
 
     def __init__(
-        self, smem: SmemAllocator, groups: int, slot_count: int, arrivals: int, watchdog: bool
+        self,
+        smem: SmemAllocator,
+        groups: int,
+        slot_count: int,
+        arrivals: int,
+        watchdog: bool,
+        readers: int = 128,
     ) -> None:
         self._slot_count = slot_count
         self.full = Barriers(smem, "queries full", groups * slot_count, watchdog)
         self._empty = Barriers(smem, "queries empty", groups * slot_count, watchdog)
         self.full.initialize(lambda _: arrivals)
-        self._empty.initialize(lambda _: 128)
+        self._empty.initialize(lambda _: readers)
 
     def new_state(self) -> PipelineState:
         return PipelineState(self._slot_count)

@@ -72,7 +72,7 @@ class HeadTiles(Matrices):
         self._by_tile = self.pieces((QUERY_TILE, spec.chunk_width))
         self._by_warp = self.pieces((ROWS, spec.chunk_width))
 
-    def _warp_slot(self, tile: Int32, chunk: int) -> Int32:
+    def _warp_slot(self, tile: Int32, chunk: Int32 | int) -> Int32:
         return (tile * self._spec.chunks + chunk) * 4 + cute.arch.warp_idx() % 4
 
     def load(
@@ -88,10 +88,14 @@ class HeadTiles(Matrices):
     def write(self, tile: Int32, chunk: int, values: Fragment) -> None:
         write_slot(self._by_warp, self._warp_slot(tile, chunk), values)
 
-    def store(self, tile: Int32, target: Descriptor, span: Span, place: Place) -> None:
+    def store(
+        self, tile: Int32, target: Descriptor, span: Span, place: Place, only: Int32 | None = None
+    ) -> None:
+        """It may store `only` one chunk of the first head."""
         share_with_tma()
         for rows in _warp_rows(span):
-            for chunk, head, column in _chunks(self._spec, place.first_head):
+            chunks = _chunks(self._spec, place.first_head)
+            for chunk, head, column in chunks if only is None else [(only, place.first_head, only)]:
                 copy = rows_copy(target, self._by_warp, rows, head, place.sequence)
                 copy.store(self._warp_slot(tile, chunk), (0, column))
 

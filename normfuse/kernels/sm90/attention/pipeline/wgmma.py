@@ -20,6 +20,7 @@ class Wgmma:
     """It computes `left @ right.T`. Without a `left` in shared memory, that is in registers.
 
     `width` and `k` narrow the product to one *part* of the right operand's rows or columns.
+    Where both do, that of the columns is `k_part`.
     """
 
     def __init__(self, left: Operand | None, right: Operand, width: int = 0, k: int = 0) -> None:
@@ -49,6 +50,7 @@ class Wgmma:
         accumulate: bool,
         part: Int32 | int = 0,
         strip: Int32 | int = 0,
+        k_part: Int32 | int = 0,
     ) -> None:
         """`left` is the registers, or a slot with several `strip`s of rows.
 
@@ -60,7 +62,7 @@ class Wgmma:
             tCrA = self._tCrA[None, None, None, left]
         tCrC = cute.make_tensor(result.iterator, self._c_layout)
         column = part if self._by_width else 0
-        first_piece = part * self._pieces if self._by_k else 0
+        first_piece = (k_part if self._by_width else part) * self._pieces if self._by_k else 0
         warpgroup.fence()
         for piece in range(self._pieces):
             atom = cute.make_mma_atom(self._instruction)
