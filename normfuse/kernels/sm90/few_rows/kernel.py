@@ -121,7 +121,7 @@ class FewRowsGemm:
             cute.arch.griddepcontrol_wait()  # So far this has overlapped the kernel before.
             with only_if(warp == WORKER_WARPS):
                 ring.produce()
-                # Any earlier, the rest of this weight would push the next one's start out of L2.
+                # If sooner, the rest of this weight would push the next one's start out of L2.
                 cute.arch.griddepcontrol_launch_dependents()
             with only_if(warp < WORKER_WARPS):
                 rows.prepare(x, NormArguments(*for_norm))

@@ -8,7 +8,6 @@ warpgroup alone leaves it idle in three cycles of four. They meet before each pr
 """
 
 from collections.abc import Iterable
-from typing import Any
 
 import cutlass.cute as cute
 from cutlass import Float32, Int32
@@ -50,7 +49,8 @@ class HalfWarpgroup:
         self._tma, self._scale, self._team, warp = tma, scale, team, cute.arch.warp_idx()
         self._half, self._dtype = warp // ROW_WARPS, DTYPES[self._spec.dtype]
         self._key_state, self._slot_state = buffers.keys.new_state(), buffers.slots.new_state()
-        self._norms: Any = buffers.norms
+        assert buffers.norms  # Rows are split only in a block with the RMSNorm.
+        self._norms = buffers.norms
         self._norms.join(warp)
         self._norms.start_sums(team * ROW_WARPS + warp % ROW_WARPS)
 
