@@ -1,6 +1,7 @@
 """No op routes to a kernel that has yet to prove itself on a GPU, unless a test asks for it.
 
-These are all the kernels for GPUs other than Hopper.
+These are all the kernels for GPUs other than Hopper, and the form of attention's backward in which
+two warpgroups share a query tile.
 """
 
 from collections.abc import Iterator

@@ -8,7 +8,7 @@ import torch
 
 import normfuse
 from normfuse import flash_norm_attention, gdpa
-from tests.ops.test_attention import K_EDGES, Q_EDGES, both, gradients
+from tests.ops.attention.test_attention import K_EDGES, Q_EDGES, both, gradients
 from tests.support import formulas, harness
 from tests.support.harness import attention_inputs as inputs
 from tests.support.harness import check, switched
