@@ -78,6 +78,7 @@ def awkward(matrix):
         (add_norm_quantize, 99, False, GemmConfig(64, 64, 1, 2)),
         (fp8.swiglu_quantize, 256, False, WIDE),
         (fp8.swiglu_by_groups, 256, True, WIDE),
+        (fp8.swiglu_by_groups, 384, True, GemmConfig(64, 256)),
     ],
     ids=lambda value: getattr(value, "__name__", str(value)),
 )
