@@ -41,31 +41,36 @@ def linear_norm(report, path: Path):
     figure.savefig(path, dpi=130)
 
 
+def glue_removed(result):
+    """Returns it for normfuse, and for each other rival of `torch.compile` that was timed."""
+    times = result["times"]
+    shares = {
+        rival: (times["torch.compile"] - times[rival]) / (times["torch.compile"] - times["matmul"])
+        for rival in ("max-autotune", "Liger")
+        if rival in times
+    }
+    (ours,) = (each["value"] for each in result["figures"] if each["name"] == "glue removed")
+    return shares | {"normfuse": ours}
+
+
 def models(report, path: Path):
-    """Each model's time beyond its matmuls, as a share of plain `torch.compile`'s whole time."""
+    """The share of plain `torch.compile`'s time outside its matmuls that each model is spared."""
     from matplotlib.figure import Figure
 
-    results = report["results"]
-    series = {"torch.compile": "#9aa5b1", "max-autotune": "#616e7c", "Liger": "#1c7ed6"}
-    series = {n: c for n, c in series.items() if any(n in result["times"] for result in results)}
-    series["normfuse"] = "#e8590c"
-    figure = Figure(figsize=(9, 3.6), layout="constrained")
+    results, legend = report["results"], {}
+    colours = {"max-autotune": "#616e7c", "Liger": "#1c7ed6", "normfuse": "#e8590c"}
+    figure = Figure(figsize=(10, 3.6), layout="constrained")
     axes = figure.subplots()
-    for place, result in enumerate(results):
-        times = result["times"]
-        names = [name for name in series if name in times]
-        for index, name in enumerate(names):
-            height = 100 * (times[name] - times["matmul"]) / times["torch.compile"]
-            middle = place + 0.8 * ((index + 0.5) / len(names) - 0.5)
-            bar = axes.bar(middle, height, 0.75 / len(names), color=series[name], label=name)
-        axes.bar_label(bar, [f"{times['torch.compile'] / times['normfuse']:.2f}×"], fontsize=8)
+    for place, shares in enumerate(map(glue_removed, results)):
+        for index, (name, share) in enumerate(shares.items()):
+            middle = place + 0.8 * ((index + 0.5) / len(shares) - 0.5)
+            legend[name] = axes.bar(middle, 100 * share, 0.75 / len(shares), color=colours[name])
+        axes.bar_label(legend["normfuse"], [f"{shares['normfuse']:.0%}"], fontsize=8)
     labels = [f"{result['name']}\n{result['group']}" for result in results]
     axes.set_xticks(range(len(results)), labels, fontsize=7)
-    axes.set_ylabel("time beyond the matmuls\n(% of torch.compile's time)")
-    axes.set_title(f"Glue left in whole models on {report['gpu']} (labels: speed-up)")
-    handles, names = axes.get_legend_handles_labels()
-    legend = dict(zip(names, handles, strict=True))
-    axes.legend(legend.values(), legend, ncols=4, frameon=False, fontsize=8, loc="upper left")
+    axes.set_ylabel("% of torch.compile's time\noutside GEMMs and attention")
+    axes.set_title(f"Glue removed from whole models on {report['gpu']}")
+    axes.legend(legend.values(), legend, ncols=3, frameon=False, fontsize=8, loc="upper left")
     axes.margins(y=0.2)
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=130)

@@ -44,6 +44,10 @@ def write(suite, report, folder: Path):
         charts.models(report, folder / "models.png")
 
 
+def _row(*cells):
+    return f"| {' | '.join(cells)} |"
+
+
 def markdown(suite, report):
     lines = [
         f"# Benchmark: {suite}",
@@ -55,15 +59,13 @@ def markdown(suite, report):
     for group, members in groupby(report["results"], key=lambda result: result["group"]):
         results = list(members)
         names = list(dict.fromkeys(name for result in results for name in result["times"]))
-        lines += ["", f"## {group}", "", f"| Case | Route | {' | '.join(names)} | Figures |"]
+        lines += ["", f"## {group}", "", _row("Case", "Route", *names, "Figures")]
         lines.append("|---" * (len(names) + 3) + "|")
         for result in results:
             times = (result["times"].get(name, math.nan) for name in names)
             cells = ["" if math.isnan(time) else f"{time:.1f}" for time in times]
             route = result["route"].split(":")[0]
-            lines.append(
-                f"| {result['name']} | {route} | {' | '.join(cells)} | {figures(result)} |"
-            )
+            lines.append(_row(result["name"], route, *cells, figures(result)))
     if first_calls := report.get("first_calls"):
         lines += ["", "## The first call, with empty caches", ""]
         lines += ["| Case | normfuse, s | torch.compile, s | Ratio |", "|---|---|---|---|"]
