@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from benchmarks.case import ADS_ROWS
+from benchmarks.suites.models import glue_removed
 
 
 def linear_norm(report, path: Path):
@@ -41,14 +42,10 @@ def linear_norm(report, path: Path):
     figure.savefig(path, dpi=130)
 
 
-def glue_removed(result):
-    """Returns it for normfuse, and for each other rival of `torch.compile` that was timed."""
+def glue_shares(result):
+    """Returns the glue removed by normfuse, and by each other rival that was timed."""
     times = result["times"]
-    shares = {
-        rival: (times["torch.compile"] - times[rival]) / (times["torch.compile"] - times["matmul"])
-        for rival in ("max-autotune", "Liger")
-        if rival in times
-    }
+    shares = {by: glue_removed(times, by) for by in ("max-autotune", "Liger") if by in times}
     (ours,) = (each["value"] for each in result["figures"] if each["name"] == "glue removed")
     return shares | {"normfuse": ours}
 
@@ -61,7 +58,7 @@ def models(report, path: Path):
     colours = {"max-autotune": "#616e7c", "Liger": "#1c7ed6", "normfuse": "#e8590c"}
     figure = Figure(figsize=(10, 3.6), layout="constrained")
     axes = figure.subplots()
-    for place, shares in enumerate(map(glue_removed, results)):
+    for place, shares in enumerate(map(glue_shares, results)):
         for index, (name, share) in enumerate(shares.items()):
             middle = place + 0.8 * ((index + 0.5) / len(shares) - 0.5)
             legend[name] = axes.bar(middle, 100 * share, 0.75 / len(shares), color=colours[name])

@@ -41,4 +41,4 @@ def test_a_table_is_that_of_its_results(path):
 def test_the_models_chart_gives_each_rival_its_share_of_the_glue():
     times = {"torch.compile": 100, "matmul": 80, "max-autotune": 95, "Liger": 110, "normfuse": 90}
     result = {"times": times, "figures": [{"name": "glue removed", "value": 0.5}]}
-    assert charts.glue_removed(result) == {"max-autotune": 0.25, "Liger": -0.5, "normfuse": 0.5}
+    assert charts.glue_shares(result) == {"max-autotune": 0.25, "Liger": -0.5, "normfuse": 0.5}

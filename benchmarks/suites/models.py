@@ -118,9 +118,9 @@ def compare(name, mode, compilers=COMPILERS):
     )
 
 
-def glue_removed(times):
+def glue_removed(times, by="normfuse"):
     theirs = times["torch.compile"]
-    return (theirs - times["normfuse"]) / (theirs - times["matmul"])
+    return (theirs - times[by]) / (theirs - times["matmul"])
 
 
 def _speedup_in_a_loop(over):
