@@ -24,7 +24,6 @@ from normfuse.kernels.sm90.attention.tensors import (
     Scalars,
     SweepTensors,
 )
-from normfuse.launch import untried
 from normfuse.launch.attention_inputs import AttentionCall
 from normfuse.launch.attention_saved import Saved
 from normfuse.launch.devices import hardware_of
@@ -70,8 +69,7 @@ def launch_attention_backward(
     differentiated, call = given.inputs.differentiated(wanted), _for_kernel(given)
     inputs, forward = call.inputs, _spec(call, config, stats)
     q, k, (heads, head_size) = inputs.q, inputs.k, inputs.q.shape[-2:]
-    has_stragglers = k.shape[1] > KEY_TILE
-    spec = BackwardSpec(forward, wanted, has_stragglers, may_split_rows=untried.is_allowed())
+    spec = BackwardSpec(forward, wanted, has_stragglers=k.shape[1] > KEY_TILE)
     teams, grad_q = _teams(forward, q), q.new_empty(given.inputs.q.shape)
 
     def in_fp32(is_needed: bool, *shape: int) -> Tensor | None:

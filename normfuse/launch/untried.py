@@ -1,7 +1,6 @@
 """No op routes to a kernel that has yet to prove itself on a GPU, unless a test asks for it.
 
-These are all the kernels for GPUs other than Hopper, and the form of attention's backward in which
-two warpgroups share a query tile.
+These are all the kernels for GPUs other than Hopper.
 """
 
 from collections.abc import Iterator

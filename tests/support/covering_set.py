@@ -3,7 +3,6 @@
 import itertools
 import sys
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
 from typing import NamedTuple
 from unittest import mock
@@ -14,7 +13,6 @@ import normfuse
 from examples import adaln, epilogues, qk_norm_rope
 from examples.own_activation import QuickGelu
 from normfuse import GemmConfig
-from normfuse.launch import untried
 from normfuse.planning import heuristics
 from normfuse.planning.hardware import H100
 from normfuse.planning.problem import Problem
@@ -42,7 +40,6 @@ class Covered(NamedTuple):
     forced: object = AS_PLANNED
     """A tiling for the last GEMM of the forward pass, or `None` to split every GEMM."""
     expected: GemmConfig | None = None
-    is_untried: bool = False
 
     def __str__(self):
         return self.label
@@ -54,8 +51,7 @@ class Covered(NamedTuple):
         def is_meant(problem):
             return self.forced is None or "reduces_rows" not in problem
 
-        gate = untried.allowed() if self.is_untried else nullcontext()
-        with gate, mock.patch.object(_CHAIN, "_has_few_rows", lambda *_: False):
+        with mock.patch.object(_CHAIN, "_has_few_rows", lambda *_: False):
             specs = (
                 plan() if self.forced is AS_PLANNED else forced_plan(self.forced, is_meant, plan)
             )
@@ -222,11 +218,6 @@ def attention(kernel, heads, head_size, activations, switches=None, keys=None, *
     return Covered(" ".join(words), _ATTENTION_WORDS[kernel], op, arguments, kernel != "forward")
 
 
-def in_halves(heads, activations, switches):
-    short = attention("short", heads, 128, activations, switches)
-    return short._replace(label=f"{short.label} in halves", words="in halves", is_untried=True)
-
-
 _WHOLE = 1, 1, 1, 1
 
 
@@ -247,10 +238,7 @@ def attention_kernels():
         yield attention("short", 4, 128, ["gelu_tanh"], switches)
     yield attention("short", 4, 128, ["gelu_tanh"])
     yield attention("short", 4, 128, ["gelu_tanh"], _WHOLE)
-    yield in_halves(4, ["gelu_tanh"], _WHOLE)
-    yield in_halves(4, ["gelu_tanh"], (1, 0, 1, 1))
-    yield in_halves(4, ["gelu_tanh"], (0, 1, 1, 0))
-    yield in_halves(3, ["silu", "gelu"], _WHOLE)
+    yield attention("short", 3, 128, ["silu", "gelu"], _WHOLE)
     yield attention("short", 8, 128, ["gelu"], _WHOLE)
     yield attention("short", 4, 128, ["softmax"])
     yield attention("mostly short", 4, 128, ["gelu_tanh"], _WHOLE)

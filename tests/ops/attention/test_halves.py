@@ -6,31 +6,16 @@ import pytest
 import torch
 
 import normfuse
-from normfuse.launch import untried
 from tests.support import harness
-from tests.support.planning import planned_specs
 
 OP = normfuse.flash_norm_attention
 
 
 def check(arguments):
-    with untried.allowed():
-        harness.check(OP, arguments, "fused", backward="attention_backward")
+    harness.check(OP, arguments, "fused", backward="attention_backward")
     assert all(
         each.spec.splits_rows for each in harness.launches if each.name == "attention_backward"
     )
-
-
-def test_no_user_reaches_it_while_it_is_untried():
-    given = harness.attention_inputs(OP, "meta", (768, 512), (768, 128), 4)
-
-    def splits():
-        specs = planned_specs(OP, given, training=True)
-        return [spec.splits_rows for spec in specs if hasattr(spec, "splits_rows")]
-
-    assert splits() == [False]
-    with untried.allowed():
-        assert splits() == [True]
 
 
 def test_ragged_queries_and_fewer_keys_than_a_half(place):

@@ -157,11 +157,9 @@ class BackwardSpec:
     parameter_gradients: PerParameter[bool]
     has_stragglers: bool
     """Some sequences may have more than `KEY_TILE` keys. The sweep makes those keys' gradients."""
-    may_split_rows: bool
 
     def __str__(self) -> str:
-        keys = f"{'mostly ' * self.has_stragglers}short keys"
-        return f"{self.attention}, backward for {keys}" + ", in halves" * self.splits_rows
+        return f"{self.attention}, backward for {'mostly ' * self.has_stragglers}short keys"
 
     @property
     def keeps_derivatives(self) -> bool:
@@ -174,8 +172,7 @@ class BackwardSpec:
         """Two warpgroups then share each query tile. A larger team's inboxes would not fit."""
         spec = self.attention
         is_whole = spec.sizes == (CTA_WIDTH, CTA_WIDTH) and not self.has_stragglers
-        fits = self.keeps_derivatives and is_whole and 2 <= spec.team_size <= 4
-        return fits and self.may_split_rows
+        return self.keeps_derivatives and is_whole and 2 <= spec.team_size <= 4
 
     @property
     def wants_yields(self) -> bool:
