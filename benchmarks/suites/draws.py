@@ -44,7 +44,7 @@ def trial(op, is_step, norm, rows, sizes):
 
 
 def cases():
-    draw = random.Random(1)
+    draw = random.Random(2)
     for op, is_step, index in itertools.product(_OPS, (False, True), range(_DRAWS_OF_EACH)):
         # One from each tenth of the logarithmic range, so that no size is left out by chance.
         rows = round(math.pow(2, 18 * (index + draw.random()) / _DRAWS_OF_EACH))

@@ -132,6 +132,11 @@ KINDS = {
     "SwiGLU": (partial(_bare, is_gated=True), (16384,), ((512, 1024), (1024, 3072), (2048, 8192))),
     "residual": (partial(_bare, is_gated=False), (65536,), (*_SHORT[:2], *_SQUARES[:2])),
     "few rows, RMSNorm before": (_rms_before, _FEW_ROWS, _DECODERS),
+    "few rows, LayerNorm before": (
+        partial(_norm_before, norm="layer"),
+        _FEW_ROWS[1:3],
+        (*_DECODERS[:2], (5120, 896)),
+    ),
     "few rows, SwiGLU": (partial(_rms_before, parts=2), _FEW_ROWS, ((1536, 8960), (4096, 14336))),
     "few rows, bare": (_bare_before_a_norm, _FEW_ROWS, ((1536, 1536), (4096, 4096), (8192, 2048))),
 }

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Generic, Literal, TypeVar
 
 from normfuse.planning import few_rows, fp8, portable
+from normfuse.planning.cost.few_rows import MOST_ROWS_WITH_A_FREE_NORM
 from normfuse.planning.cost.fused import fused_time
 from normfuse.planning.cost.unfused import split_time, sustained_cublas_time
 from normfuse.planning.hardware import Hardware
@@ -83,10 +84,14 @@ def _expected_time(problem: Problem, config: GemmConfig, gpu: Hardware) -> float
 
 
 def _split_time(problem: Problem, gpu: Hardware) -> float:
-    """Before a standalone norm, the GEMM for few rows may take cuBLAS's place."""
+    """Beside a standalone norm, the GEMM for few rows may take cuBLAS's place."""
     time, bare = split_time(problem, gpu), Problem(problem.rows, problem.k, problem.widths)
     if problem.reduces_rows and not problem.backward and few_rows.candidates(bare, gpu):
         time += estimate(bare, gpu) - sustained_cublas_time(bare, gpu)
+    after_norm = problem._replace(scan=None)
+    has_costly_norm = problem.scan and problem.rows > MOST_ROWS_WITH_A_FREE_NORM
+    if has_costly_norm and few_rows.candidates(after_norm, gpu):
+        time += estimate(after_norm, gpu) - split_time(after_norm, gpu)
     return time
 
 

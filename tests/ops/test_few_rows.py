@@ -75,7 +75,7 @@ def test_a_nan_stays_in_its_row():
 @pytest.mark.sanitize
 @pytest.mark.parametrize("rows", [1, 19, 64])
 def test_it_takes_the_place_of_cublas_before_a_norm(rows):
-    arguments = harness.linear_norm_inputs("cuda", rows, 1536, 2056, extras=harness.EVERYTHING)
+    arguments = harness.linear_norm_inputs("cuda", rows, 1536, 2040, extras=harness.EVERYTHING)
     check(normfuse.linear_norm, arguments | {"return_prenorm": True}, "split")
     assert "few_rows" in harness.launched()
 

@@ -41,7 +41,7 @@ def test_any_row_counts_share_five_tilings_that_can_be_pinned(problem):
 
 
 @pytest.mark.parametrize(
-    ("rows", "width"), [(1, 1536), (16, 1536), (64, 1536), (1, 4096), (16, 4096)]
+    ("rows", "width"), [(1, 1536), (16, 1536), (32, 1536), (1, 4096), (16, 4096)]
 )
 def test_decoding_takes_one_launch_for_each_gemm_and_folds_nothing(rows, width):
     before = harness.norm_linear_inputs("meta", rows, width, (8960, 8960), extras=harness.AFFINE)
@@ -51,6 +51,11 @@ def test_decoding_takes_one_launch_for_each_gemm_and_folds_nothing(rows, width):
     assert planned(normfuse.linear_norm, after) == ["few_rows", "norm_forward"]
     chain = harness.chain_inputs("meta", rows, (width, width, 2048), extras=["residual"])
     assert planned(normfuse.linear_norm_linear, chain) == ["few_rows", "few_rows_norm"]
+
+
+def test_at_64_rows_the_norm_is_faster_in_a_kernel_of_its_own():
+    arguments = harness.norm_linear_inputs("meta", 64, 1536, 2048, extras=["norm_weight"])
+    assert planned(normfuse.norm_linear, arguments) == ["norm_forward", "few_rows"]
 
 
 @pytest.mark.parametrize(

@@ -7,13 +7,14 @@ from normfuse.planning.hardware import Hardware
 from normfuse.planning.problem import Problem
 from normfuse.protocol.config import TILE_K, FewRowsConfig
 
+MOST_ROWS_WITH_A_FREE_NORM = 32
 _LAUNCH = 1.6
 _LAUNCH_WITHOUT_OVERLAP = 1.1
 _TURN = 0.13
 _SECOND_ROW_BLOCK = 1.7
 _LOAD_LATENCY_CYCLES = 2000
 _FINISH_CYCLES, _INBOX_CYCLES, _NETWORK_CYCLES = 930, 130, 53
-_CYCLES_TO_NORMALISE = {None: 0, "rms": 0.06, "layer": 0.09}  # For each element.
+_CYCLES_TO_NORMALISE = {None: 0, "rms": 0.06, "layer": 0.13}  # For each element.
 
 
 def few_rows_time(problem: Problem, config: FewRowsConfig, gpu: Hardware) -> float:
@@ -36,6 +37,6 @@ def few_rows_time(problem: Problem, config: FewRowsConfig, gpu: Hardware) -> flo
     streaming = traffic.overlapped(grid.turns * longer * time_of_a_cycle, memory, sharpness=4)
     fixed = _LAUNCH + _LAUNCH_WITHOUT_OVERLAP * (not division.leaves_half_an_sm)
     fixed += _TURN * grid.turns + _SECOND_ROW_BLOCK * (grid.row_blocks > 1)
-    # The fit is mostly to at most 64 rows, and taller tiles measured slower than it says.
-    caution = 1.12 if problem.rows > 64 else 1
+    # Tall tiles measured slower than the fit says, and sooner so if they take a norm.
+    caution = 1.12 if problem.rows > (MOST_ROWS_WITH_A_FREE_NORM if problem.scan else 64) else 1
     return caution * (fixed + (before + shorter) * time_of_a_cycle + streaming)
