@@ -47,8 +47,8 @@ class InductorPass:
 
     def uuid(self) -> str:
         """Inductor's cache keys a graph by this, beside the GPU's name."""
-        reserved = os.environ.get("NORMFUSE_RESERVED_SMS")
-        return repr((_source_digest(), self._policy, reserved, donated_indices()))
+        settings = [os.environ.get(name) for name in ("NORMFUSE_RESERVED_SMS", "NORMFUSE_ARCH")]
+        return repr((_source_digest(), self._policy, settings, donated_indices()))
 
 
 class Passes:

@@ -157,6 +157,15 @@ def test_it_stands_back_where_eagers_roundings_are_asked_for(programs):
     assert not programs()
 
 
+@pytest.mark.parametrize(
+    ("name", "value"), [("NORMFUSE_ARCH", "sm_80"), ("NORMFUSE_RESERVED_SMS", "8")]
+)
+def test_a_graph_is_not_reused_under_a_setting_that_changes_the_plans(name, value, monkeypatch):
+    usual = normfuse.InductorPass().uuid()
+    monkeypatch.setenv(name, value)
+    assert normfuse.InductorPass().uuid() != usual
+
+
 def test_a_bad_flag_is_refused():
     with pytest.raises(TypeError, match="rewrite_all"):
         normfuse.InductorPass(rewrite_all="yes")
