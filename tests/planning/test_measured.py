@@ -63,6 +63,11 @@ def test_no_choice_is_much_slower_than_the_split_route(cases):
     assert sum(loss > 1.03 for loss in losses.values()) <= 0.03 * len(timed)
 
 
+def test_in_fp8_no_choice_is_far_from_the_best(cases):
+    in_fp8 = [case for case in cases if case.problem.operand_bytes == 1]
+    assert all(case.chosen_time() < 1.04 * min(case.times.values()) for case in in_fp8)
+
+
 def test_a_good_tiling_s_estimate_is_within_a_quarter_of_its_time(cases):
     errors = [
         abs(fused_time(problem, config, gpu) / time - 1)

@@ -7,7 +7,7 @@ from normfuse.protocol.config import STEP_BYTES, GemmConfig
 
 SUSTAINED_SLOWDOWN = 1.2
 """Programs measured so much slower than their cycles, and so did cuBLAS on the shapes of models."""
-_EXPOSED_IN_FP8 = 2.0  # Its K loop is too short for cooperating warpgroups to drift apart.
+_EXPOSED_IF_SHORT = 2.0  # Cooperating warpgroups then have no time to drift apart.
 _CROWDING_WEIGHT_BYTES = 24 << 20
 
 
@@ -15,7 +15,7 @@ def program_time(problem: Problem, config: GemmConfig, gpu: Hardware) -> float:
     turns, exchange = tiles.turns_of(problem, config, gpu), problem.exchange(config)
     main_loop = traffic.ceil_div(problem.k_bytes, STEP_BYTES) * _step_cycles(problem, config, gpu)
     epilogue = tiles.epilogue_cycles(problem, config)
-    period = main_loop + (_EXPOSED_IN_FP8 if problem.operand_bytes == 1 else 1) * epilogue
+    period = main_loop + (_EXPOSED_IF_SHORT if _is_short_fp8(problem) else 1) * epilogue
     if config.pingpong:
         period = max(main_loop + epilogue / 10, (main_loop + 1.4 * epilogue) / 2)
     cycles = (turns - 1) * period + main_loop + epilogue
@@ -31,11 +31,16 @@ def program_time(problem: Problem, config: GemmConfig, gpu: Hardware) -> float:
     return launches + SUSTAINED_SLOWDOWN * traffic.overlapped(*times, sharpness=4)
 
 
+def _is_short_fp8(problem: Problem) -> bool:
+    """Tells whether the K loop is short beside its epilogue."""
+    return problem.operand_bytes == 1 and (problem.paired or problem.k <= 1024)
+
+
 def _step_cycles(problem: Problem, config: GemmConfig, gpu: Hardware) -> float:
     cycles, rows = tiles.step_cycles(problem, config, gpu), tiles.rows_from_l2(problem, config)
     # Over so few K steps of FP8, lone CTAs measured faster than any pair that multicasts.
     if config.cluster_size == 1 and problem.operand_bytes == 1 and problem.k <= 2048:
-        if not problem.promotes:
+        if not problem.promotes and _is_short_fp8(problem):
             cycles = max(0.8 * cycles, tiles.multiply_cycles(config, gpu))
         rows *= 0.6
     return cycles + 0.28 * rows
