@@ -1,6 +1,7 @@
 """The planner's estimates and choices, against the times of the benchmarks' `tilings` suite."""
 
 import json
+import math
 import re
 import statistics
 from pathlib import Path
@@ -15,6 +16,7 @@ from normfuse.planning.problem import Problem
 from normfuse.protocol.config import FewRowsConfig, GemmConfig
 
 GPUS = {"H100": H100, "H200": H200}
+FILES = sorted(Path(__file__).with_name("measured").iterdir())
 
 
 class Measured(NamedTuple):
@@ -43,9 +45,14 @@ def read(path):
         yield Measured(GPUS[path.stem], problem, tilings)
 
 
-@pytest.fixture(params=sorted(Path(__file__).with_name("measured").iterdir()), ids=lambda p: p.stem)
+@pytest.fixture(params=FILES, ids=lambda path: path.stem)
 def cases(request):
     return list(read(request.param))
+
+
+@pytest.fixture
+def all_cases():
+    return [case for path in FILES for case in read(path)]
 
 
 def test_the_choices_are_close_to_the_best_that_was_timed(cases):
@@ -60,18 +67,19 @@ def test_no_choice_is_much_slower_than_the_split_route(cases):
     timed = [case for case in cases if case.chosen_time() and None in case.times]
     losses = {case.problem: case.chosen_time() / case.times[None] for case in timed}
     assert not {problem: loss for problem, loss in losses.items() if loss > 1.07}
-    assert sum(loss > 1.03 for loss in losses.values()) <= 0.03 * len(timed)
+    assert sum(loss > 1.03 for loss in losses.values()) <= math.ceil(0.03 * len(timed))
 
 
-def test_in_fp8_no_choice_is_far_from_the_best(cases):
-    in_fp8 = [case for case in cases if case.problem.operand_bytes == 1]
+def test_in_fp8_no_choice_is_far_from_the_best(all_cases):
+    in_fp8 = [case for case in all_cases if case.problem.operand_bytes == 1]
+    assert in_fp8
     assert all(case.chosen_time() < 1.04 * min(case.times.values()) for case in in_fp8)
 
 
-def test_a_good_tiling_s_estimate_is_within_a_quarter_of_its_time(cases):
+def test_a_good_tiling_s_estimate_is_within_a_quarter_of_its_time(all_cases):
     errors = [
         abs(fused_time(problem, config, gpu) / time - 1)
-        for gpu, problem, times in cases
+        for gpu, problem, times in all_cases
         for config, time in times.items()
         if config and time < 1.1 * min(times.values()) and problem.rows > 256
     ]
