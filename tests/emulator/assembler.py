@@ -57,6 +57,8 @@ class _Assembler:
 
     def _encoded(self, scope, statement):
         negation, guard, opcode, rest = _INSTRUCTION.fullmatch(statement).groups()
+        if opcode.startswith("cp.async") and rest.endswith("ignore"):
+            opcode += ".unless"  # Its last operand is a predicate, and not a size.
         if opcode.startswith("bra"):
             operands = [[self._labels[_innermost(scope, rest.strip(), self._labels)]]]
         else:

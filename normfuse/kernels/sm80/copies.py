@@ -54,13 +54,16 @@ class TileCopy:
         address = matrix.iterator.toint() + Int64(line) * pitch + Int64(item) * self._item_bytes
         return Window(address, pitch, matrix.shape[0] - line, matrix.shape[1] - item)
 
-    def load(self, window: Window, tile: Int32, splits_pieces: bool) -> None:
+    def load(self, window: Window, tile: Int32, splits_pieces: bool, is_lean: bool = True) -> None:
         """Starts the copy, with zeros past the matrix. Its lines may end inside a piece."""
         for shared, address, is_inside, items in self._pieces(window, tile):
             nbytes = Int32(_PIECE)
             if splits_pieces:
                 nbytes = cutlass.min(items, _PIECE // self._item_bytes) * self._item_bytes
-            start_load(shared, address, Int32(cutlass.select_(is_inside, nbytes, Int32(0))))
+            if is_lean and not splits_pieces:
+                _start_whole_load(shared, address, is_inside)
+            else:
+                start_load(shared, address, Int32(cutlass.select_(is_inside, nbytes, Int32(0))))
 
     def store(self, window: Window, tile: Int32) -> None:
         """The matrix's lines must be whole pieces, and the threads must divide the tile."""
@@ -91,6 +94,15 @@ def start_load(shared: Int32, address: Int64, nbytes: Int32) -> None:
     cute.arch.inline_ptx(
         "cp.async.cg.shared.global.L2::128B [{$r0}], [{$r1}], 16, {$r2};",
         read_only_args=[shared, address, nbytes],
+    )
+
+
+def _start_whole_load(shared: Int32, address: Int64, is_inside: Boolean) -> None:
+    """Copies a piece, or clears it. A size, as in `start_load`, would cost more instructions."""
+    cute.arch.inline_ptx(
+        "{ .reg .pred ignore; setp.eq.b32 ignore, {$r2}, 0;"
+        " cp.async.cg.shared.global.L2::128B [{$r0}], [{$r1}], 16, ignore; }",
+        read_only_args=[shared, address, Int32(is_inside)],
     )
 
 

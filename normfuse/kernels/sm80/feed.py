@@ -10,7 +10,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Int32, Int64
 
-from normfuse.kernels.common.control import Variable, only_if
+from normfuse.kernels.common.control import Variable, end_basic_block, only_if
 from normfuse.kernels.gemm.scheduler import TileScheduler
 from normfuse.kernels.sm80.copies import Window
 from normfuse.kernels.sm80.spec import Sm80GemmSpec, crews
@@ -55,6 +55,8 @@ class Feed:
         self._k.value = k = self._k.value + self._spec.buffers.depth
         for following, ks in enumerate(self._terms, start=1):
             with only_if(k == ks.stop):
+                if self._spec.has_lean_loads:
+                    end_basic_block()  # Or ptxas predicates what follows, and issues it each step.
                 if following == len(self._terms):
                     self._k.value = Int32(0)
                     self._turn.value += crews(self._spec.config)

@@ -30,6 +30,7 @@ from normfuse.kernels.sm80.stages import StagedDepthVector, Stages
 
 class PortableGemm:
     def __init__(self, spec: Sm80GemmSpec) -> None:
+        assert spec.config.cluster_size == 1, "this GEMM has no clusters"
         self.spec = spec
 
     @cute.jit(preprocess=False)

@@ -16,10 +16,12 @@ from normfuse.kernels.sm80.spec import Sm80GemmSpec, crews
 class StagedTiles:
     """These hold `rows` of `x` or of a weight, with one step's part of K in each stage."""
 
-    def __init__(
-        self, spec: Sm80GemmSpec, smem: SmemAllocator, rows: int, is_transposed: bool
-    ) -> None:
-        self._spec, self._rows, self._is_transposed = spec, rows, is_transposed
+    def __init__(self, spec: Sm80GemmSpec, smem: SmemAllocator, rows: int, is_weight: bool) -> None:
+        self._spec, self._rows = spec, rows
+        self._is_transposed = spec.weight_transposed if is_weight else spec.x_transposed
+        lines = [segment.width for segment in spec.segments] if self._is_transposed else spec.ks
+        has_unknown_lines = self._is_transposed and not is_weight
+        self._is_ragged = has_unknown_lines or any(splits_pieces(n, 2) for n in lines)
         thread, threads = cute.arch.thread_idx()[0], spec.crew_threads
         self._copy = TileCopy(*self._laid(rows, spec.buffers.depth), 2, thread % threads, threads)
         ring_bytes = spec.buffers.stages * self._copy.nbytes
@@ -41,8 +43,8 @@ class StagedTiles:
             window = Window(address + Int64(k) * pitch, pitch, lines - k, items)
         else:
             window = Window(address + 2 * Int64(k), pitch, lines, items - k)
-        is_split = self._is_transposed or any(splits_pieces(n, 2) for n in self._spec.ks)
-        self._copy.load(window, self._first + stage * self._copy.nbytes, is_split)
+        tile = self._first + stage * self._copy.nbytes
+        self._copy.load(window, tile, self._is_ragged, self._spec.has_lean_loads)
 
     def lane_address(self, top: Int32 | int, is_weight: bool) -> Int32:
         """Returns where this lane points `ldmatrix`, for 16 rows from `top` in the first stage.
@@ -86,9 +88,8 @@ class StagedDepthVector:
 
 class Stages:
     def __init__(self, spec: Sm80GemmSpec, smem: SmemAllocator) -> None:
-        self.x = StagedTiles(spec, smem, spec.config.tile_m, spec.x_transposed)
+        self.x = StagedTiles(spec, smem, spec.config.tile_m, is_weight=False)
         self.weights = [
-            StagedTiles(spec, smem, spec.tile_width, spec.weight_transposed)
-            for _ in range(spec.parts)
+            StagedTiles(spec, smem, spec.tile_width, is_weight=True) for _ in range(spec.parts)
         ]
         self.vector: StagedDepthVector | None = None

@@ -119,6 +119,7 @@ static Behaviour asynchronous_load(const Instruction& it) {
             else if (it.has("wait_group")) warp.copies[l].wait(warp[it.at(0)][l], false);
             else {
                 u32 size = warp[it.at(2)][l], taken = warp[it.at(3)][l];
+                if (it.has("unless")) taken = taken ? 0 : size;
                 require(taken <= size, "cp.async takes more than it copies");
                 u8* target = warp.block->written(warp.address(it.operands[0], l), size, warp.index);
                 u64 address = warp.address(it.operands[1], l);
