@@ -1,4 +1,4 @@
-"""Checks and times `linear_norm` beside PyTorch. Without a Hopper GPU, shows what can be shown."""
+"""Checks and times `linear_norm` beside PyTorch. Without a supported GPU, it shows what it can."""
 
 import torch
 import torch.nn.functional as F
@@ -28,8 +28,8 @@ def microseconds(function, *inputs, calls=50):
 
 
 def main():
-    hopper = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
-    device, rows = ("cuda", 262144) if hopper else ("cpu", 1024)
+    has_gpu = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
+    device, rows = ("cuda", 262144) if has_gpu else ("cpu", 1024)
     torch.manual_seed(0)
     x = torch.randn(rows, WIDTH, device=device, dtype=torch.bfloat16)
     weight = torch.randn(WIDTH, WIDTH, device=device, dtype=torch.bfloat16) / WIDTH**0.5
@@ -42,7 +42,7 @@ def main():
     if not ours <= 2 * theirs:
         raise SystemExit("normfuse is less accurate than it should be")
 
-    if hopper:
+    if has_gpu:
         print(f"Time on {torch.cuda.get_device_name()}:")
         for name, function in (
             ("linear alone", F.linear),
@@ -53,7 +53,7 @@ def main():
     else:
         large = torch.empty(262144, WIDTH, device="meta", dtype=x.dtype)
         size = len(normfuse.precompile(normfuse.linear_norm, large, weight, norm="layer")[0].cubin)
-        print("There is no Hopper GPU here, so that ran on the torch route and nothing was timed.")
+        print("There is no supported GPU, so that ran on the torch route and nothing was timed.")
         print(f"The real kernel was compiled for sm_90a ({size // 1024} KiB), but not run.")
 
 

@@ -43,6 +43,13 @@ def pytest_addoption(parser):
     parser.addoption("--arch", choices=PORTABLE, help="run GPU tests as on this architecture")
 
 
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--arch"):
+        dropped = [item for item in items if architectures.is_hopper_s_own(item.nodeid)]
+        config.hook.pytest_deselected(items=dropped)
+        items[:] = [item for item in items if item not in dropped]
+
+
 def pytest_runtest_setup(item):
     if item.config.getoption("--emulate"):
         return

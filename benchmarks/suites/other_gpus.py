@@ -8,7 +8,7 @@ from unittest import mock
 
 from benchmarks.case import ADS_ROWS, ADS_SHAPES, HAS_QUACK, Case, Target, randn, speedup, within
 from benchmarks.suites import linear_norm, norm_linear, norms, training
-from normfuse.launch import untried
+from normfuse.planning import tuned
 from normfuse.tools.forcing import AllFused
 
 _QUACK_S_SHAPES = *((ADS_ROWS, width, width) for width in (256, 512, 1024)), (16384, 4096, 4096)
@@ -16,8 +16,12 @@ _QUACK_S_SHAPES = *((ADS_ROWS, width, width) for width in (256, 512, 1024)), (16
 
 @contextmanager
 def _as_on_sm_80():
-    with mock.patch.dict(os.environ, NORMFUSE_ARCH="sm_80"), untried.allowed():
-        yield
+    tuned.forget_plans()
+    try:
+        with mock.patch.dict(os.environ, NORMFUSE_ARCH="sm_80"):
+            yield
+    finally:
+        tuned.forget_plans()
 
 
 def _ported(contender):
@@ -45,7 +49,8 @@ def plain_gemm(rows, k, width):
 
 
 def fused(build, *shape):
-    contenders = dict((trial := build(*shape)).contenders)
+    trial = build(*shape)
+    contenders = {name: trial.contenders[name] for name in ("normfuse", "unfused", "norm")}
     contenders["normfuse"] = _ported(contenders["normfuse"])
     contenders["plain GEMM"] = plain_gemm(*shape).contenders["normfuse"]
     return replace(trial, contenders=contenders, route="fused, as on sm_80")

@@ -7,7 +7,6 @@ import torch
 
 from normfuse.compat.torch_private import current_stream_handle
 from normfuse.kernels.rowwise.spec import widest_norm
-from normfuse.launch import untried
 from normfuse.launch.driver import hardware_of_stream
 from normfuse.planning.hardware import H100, H200, TYPICAL, Hardware
 from normfuse.planning.tuned import cached_until_plans_change
@@ -17,6 +16,7 @@ from normfuse.reference.saturation import FP8_DTYPES
 IMAGINED_H100, IMAGINED_H200 = torch.device("cuda", 127), torch.device("cuda", 126)
 IMAGINED = {IMAGINED_H100.index: H100, IMAGINED_H200.index: H200}
 """These GPUs are not there. They serve plans that will never run."""
+_SERVED = HOPPER.architecture, *PORTABLE
 
 
 def hardware_of(device_index: int) -> Hardware:
@@ -35,10 +35,6 @@ def named_architecture() -> str | None:
     name = os.environ.get("NORMFUSE_ARCH", "").strip()
     if name and name not in PORTABLE:
         raise ValueError(f"NORMFUSE_ARCH is {name!r}; allowed: {', '.join(PORTABLE)}")
-    if name and not untried.is_allowed():
-        raise ValueError(
-            f"NORMFUSE_ARCH is {name!r}, whose kernels are not fully tested yet; unset it"
-        )
     return name or None
 
 
@@ -49,8 +45,8 @@ def _architecture_of(device: torch.device) -> str | None:
     major, minor = torch.cuda.get_device_capability(device)
     if torch.version.hip or major < 8:
         return None
-    own, served = f"sm_{major}{minor}", PORTABLE if untried.is_allowed() else ()
-    return named_architecture() or (own if own in (HOPPER.architecture, *served) else None)
+    own = f"sm_{major}{minor}"
+    return named_architecture() or (own if own in _SERVED else None)
 
 
 @cached_until_plans_change
@@ -78,9 +74,9 @@ def _without(gpu: Hardware, reserved: str) -> Hardware:
 def reason_for_torch(device: torch.device, dtype: torch.dtype, norm_width: int = 0) -> str | None:
     """Says why the kernels cannot serve a call that computes in `dtype`, if they cannot."""
     if device.type != "cuda":
-        return f"the tensors are on {device.type}, and the kernels need a Hopper GPU"
+        return f"the tensors are on {device.type}, and the kernels need an NVIDIA GPU"
     if not (architecture := _architecture_of(device)):
-        return f"{torch.cuda.get_device_name(device)} is not a Hopper GPU"
+        return f"{torch.cuda.get_device_name(device)} is none of {', '.join(_SERVED)}"
     if dtype not in (torch.bfloat16, torch.float16, *FP8_DTYPES):
         return f"the input is {dtype}, and the kernels take torch.bfloat16 or torch.float16"
     if norm_width > (widest := widest_norm(architecture)):

@@ -49,7 +49,8 @@ def precompile(
     requires a gradient, the kernels are those of a training step. `op` may also be a function or
     a module that calls the ops, with its parameters on `meta`.
 
-    It plans for each of the GPUs in this machine, or if none is a Hopper, for an H100 and an H200.
+    It plans for each GPU in this machine that has kernels. With none, it plans for an H100 and an
+    H200, or for the architecture that `NORMFUSE_ARCH` names.
     """
     if not callable(op):
         raise TypeError(f"op is a {type(op).__name__}; it must be an op, a function or a module")

@@ -11,11 +11,17 @@ from torch import nn
 from benchmarks import architectures
 from benchmarks.architectures import ARCHITECTURES, Architecture, Workload, hugging_face
 from benchmarks.suites.models import WORKLOADS
+from normfuse.launch.devices import platform_of
 from tests.support.harness import launched
 
 pytestmark = [pytest.mark.slow, pytest.mark.gpu]
 FUSED = {"Function", "NormForward", "LazyPreNorm"}
 SMALL = {"num_hidden_layers": 2, "vocab_size": 4096}
+
+
+def fusing_options():
+    """Under `--arch`, the careful routes would leave most models to cuBLAS."""
+    return None if platform_of(0).is_hopper else {"normfuse.rewrite_all": True}
 
 
 def with_adapters():
@@ -72,8 +78,8 @@ def test_outputs_and_gradients_are_as_close_to_fp32_as_inductors(name, mode):
         if "lora_" in key:
             parameter.data = parameter.data.float()  # As peft has them.
     ours, theirs = (
-        workload.run(torch.compile(workload.model, backend=backend, dynamic=False))
-        for backend in ("normfuse", "inductor")
+        workload.run(torch.compile(workload.model, backend=backend, options=options, dynamic=False))
+        for backend, options in (("normfuse", fusing_options()), ("inductor", None))
     )
     assert launched() & FUSED
     exact = in_fp32(workload)
@@ -104,7 +110,7 @@ def test_two_hundred_steps_of_gpt2_with_dropout_follow_eagers_loss(launches):
         model = transformers.GPT2LMHeadModel(config).train()
         batches = torch.randint(1, 3, (200, 64, 256)).cumsum(-1) % 512
     expected = losses_of(copy.deepcopy(model), batches)
-    found = losses_of(torch.compile(model, backend="normfuse"), batches)
+    found = losses_of(torch.compile(model, backend="normfuse", options=fusing_options()), batches)
     found, expected = (each.view(10, 20).mean(1) for each in (found, expected))
     print(found, expected)
     torch.testing.assert_close(found, expected, rtol=0.05, atol=0)

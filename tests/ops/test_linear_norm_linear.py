@@ -132,8 +132,9 @@ def test_ragged_backward_at_each_cluster_size(config, width):
         check(linear_norm_linear, arguments | {"norm": "layer"}, config=config)
 
     forced_plan(config, lambda problem: "backward" in problem, run)
-    backwards = {(each.name, each.config) for each in harness.launches if "ackward" in each.name}
-    assert backwards == {(backward, config)}
+    backwards = [each for each in harness.launches if "ackward" in each.name]
+    assert {each.name for each in backwards} == {backward}
+    assert all(each.config == config for each in backwards if each.spec.platform.is_hopper)
 
 
 @pytest.mark.parametrize("losses", [[0], [1], [2], [3], [0, 3]], ids=str)

@@ -1,7 +1,6 @@
 """Plans for the cards that have not been timed are careful, and fit those cards."""
 
 import warnings
-from contextlib import nullcontext
 
 import pytest
 import torch
@@ -11,7 +10,7 @@ from hypothesis import strategies as st
 import normfuse
 from normfuse import GemmConfig
 from normfuse.kernels.sm80.spec import Sm80GemmSpec
-from normfuse.launch import devices, untried
+from normfuse.launch import devices
 from normfuse.planning import heuristics, routes
 from normfuse.planning.cost.unfused import cublas_time, split_time
 from normfuse.planning.hardware import H100, TYPICAL
@@ -48,6 +47,15 @@ def test_only_a_gemm_that_waits_for_memory_is_fused(architecture, width, route):
     with planning_as(architecture):
         plan = normfuse.explain(normfuse.linear_norm, **arguments)
     assert plan.route == route and f"{architecture} must save 15%" in plan.reason
+
+
+@pytest.mark.parametrize(
+    ("work", "is_pingpong"),
+    [({}, False), ({"scan": "rms"}, True), ({"reduces_rows": True, "input_bytes": 2}, True)],
+)
+def test_on_hopper_it_takes_the_tiling_that_measured_fastest(work, is_pingpong):
+    config = heuristics.fastest(Problem(262144, 512, (512,), **work), H100.planned_as("sm_80"))
+    assert config == GemmConfig(128 if is_pingpong else 256, 128, pingpong=is_pingpong)
 
 
 @pytest.mark.parametrize("architecture", PORTABLE)
@@ -109,21 +117,18 @@ def test_on_another_gpu_it_keeps_that_gpu_s_target_and_its_own_tunings():
 
 
 @pytest.mark.parametrize(
-    ("capability", "tries", "is_served"),
-    [((8, 0), False, False), ((8, 0), True, True), ((12, 0), True, True), ((7, 5), True, False)],
+    ("capability", "is_served"),
+    [((8, 0), True), ((8, 9), True), ((12, 0), True), ((7, 5), False), ((8, 7), False)],
 )
-def test_users_get_no_untried_kernel(capability, tries, is_served, monkeypatch):
+def test_a_card_gets_kernels_or_is_told_which_do(capability, is_served, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "This card")
-    with untried.allowed() if tries else nullcontext():
-        reason = devices.reason_for_torch(torch.device("cuda", 0), torch.bfloat16)
-    assert reason == (None if is_served else "This card is not a Hopper GPU")
+    reason = devices.reason_for_torch(torch.device("cuda", 0), torch.bfloat16)
+    refusal = "This card is none of sm_90, sm_80, sm_86, sm_89, sm_100, sm_120"
+    assert reason == (None if is_served else refusal)
 
 
-@pytest.mark.parametrize(
-    ("name", "words"), [("sm_75", "allowed: sm_80, sm_86"), ("sm_80", "not fully tested")]
-)
-def test_a_setting_that_cannot_be_followed_is_named(name, words, monkeypatch):
-    monkeypatch.setenv("NORMFUSE_ARCH", name)
-    with pytest.raises(ValueError, match=f"NORMFUSE_ARCH is '{name}'.*{words}"):
+def test_a_setting_that_cannot_be_followed_is_named(monkeypatch):
+    monkeypatch.setenv("NORMFUSE_ARCH", "sm_75")
+    with pytest.raises(ValueError, match="NORMFUSE_ARCH is 'sm_75'; allowed: sm_80, sm_86"):
         normfuse.explain(normfuse.linear_norm, **harness.linear_norm_inputs("meta"))

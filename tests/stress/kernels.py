@@ -160,3 +160,8 @@ CALLS = {
     "FP8 with fast_accum": Call(_gemm_in_bytes, partial(_in_fp8, True), (), {"Function"}),
     "unfold": Call(unfold, _unfold, (), {"unfold"}),
 }
+PORTABLE_CALLS = [
+    name
+    for name in CALLS
+    if not name.startswith(("few rows", "attention", "FP8", "standalone norm in"))
+]

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from normfuse.launch.devices import platform_of
 from normfuse.ops import norms
 from normfuse.tools import checkup, cli
 from normfuse.tools.workload import Workload
@@ -36,7 +37,9 @@ def rows_in(text):
 def test_every_op_is_proven_on_its_kernels(capsys):
     cli.main(["check"])
     rows = rows_in(capsys.readouterr().out)
-    assert set(OPS.split()) <= set(rows) and not any(" torch " in row for row in rows.values())
+    in_pytorch = {name for name, row in rows.items() if " torch " in row}
+    assert set(OPS.split()) <= set(rows)
+    assert in_pytorch == (set() if platform_of(0).is_hopper else {"gdpa", "flash_norm_attention"})
 
 
 @pytest.mark.slow

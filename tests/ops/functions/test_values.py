@@ -97,7 +97,9 @@ def test_every_exchange_over_many_turns(config, device, programs, launches):
 
     arguments = arguments_for(function, device, width=528, rows=(37, 601))
     check_accuracy(arguments, partial(normfuse.gemm, config=config), trains=False)
-    assert [launch.config for launch in launches] == [config]
+    (launch,) = launches
+    assert launch.name == "Function"
+    assert launch.config == config or not launch.spec.platform.is_hopper
 
 
 @pytest.mark.parametrize("rows", [(0, 5), (1, 1), (1, 129), (1, 65537)])
