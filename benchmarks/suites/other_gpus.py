@@ -1,43 +1,31 @@
 """The kernels for other GPUs, planned as for sm_80 and always fused, on the GPU that is here."""
 
 import os
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from unittest import mock
 
 from benchmarks.case import ADS_ROWS, ADS_SHAPES, HAS_QUACK, Case, Target, randn, speedup, within
+from benchmarks.other_architectures import planning_as
 from benchmarks.suites import linear_norm, norm_linear, norms, training
-from normfuse.planning import tuned
 from normfuse.tools.forcing import AllFused
 
 _QUACK_S_SHAPES = *((ADS_ROWS, width, width) for width in (256, 512, 1024)), (16384, 4096, 4096)
 
 
-@contextmanager
-def _as_on_sm_80():
-    tuned.forget_plans()
-    try:
-        with mock.patch.dict(os.environ, NORMFUSE_ARCH="sm_80"):
-            yield
-    finally:
-        tuned.forget_plans()
-
-
 def _ported(contender):
     """It plans again in each call, which the timer's backlog hides."""
-    with _as_on_sm_80():
+    with planning_as("sm_80"):
         all_fused = AllFused(partial(contender, 0))
 
     def run(call):
-        with _as_on_sm_80(), all_fused.applied():
+        with planning_as("sm_80"), all_fused.applied():
             return contender(call)
 
     return run
 
 
 def plain_gemm(rows, k, width):
-    with _as_on_sm_80():
+    with planning_as("sm_80"):
         trial = linear_norm.plain_gemm(rows, k, width)
     contenders = {**trial.contenders, "normfuse": _ported(trial.contenders["normfuse"])}
     if HAS_QUACK and os.environ.get("QUACK_ARCH") == "120":

@@ -1,7 +1,6 @@
 """The planner's estimates and choices, against the times of the benchmarks' `tilings` suite."""
 
 import json
-import math
 import re
 import statistics
 from pathlib import Path
@@ -67,7 +66,7 @@ def test_no_choice_is_much_slower_than_the_split_route(cases):
     timed = [case for case in cases if case.chosen_time() and None in case.times]
     losses = {case.problem: case.chosen_time() / case.times[None] for case in timed}
     assert not {problem: loss for problem, loss in losses.items() if loss > 1.07}
-    assert sum(loss > 1.03 for loss in losses.values()) <= math.ceil(0.03 * len(timed))
+    assert sum(loss > 1.03 for loss in losses.values()) <= max(0.03 * len(timed), 1)
 
 
 def test_in_fp8_no_choice_is_far_from_the_best(all_cases):

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import normfuse
+from benchmarks.other_architectures import planning_as
 from normfuse import GemmConfig
 from normfuse.kernels.sm80.spec import Sm80GemmSpec
 from normfuse.launch import devices
@@ -18,7 +19,7 @@ from normfuse.planning.problem import Problem
 from normfuse.protocol.config import FewRowsConfig
 from normfuse.protocol.platform import PORTABLE
 from tests.support import calls, harness
-from tests.support.architectures import in_hopper_s_place, planning_as
+from tests.support.architectures import in_hopper_s_place
 from tests.support.planning import planned_specs
 
 sizes = st.integers(1, 1024).map(lambda n: 8 * n)

@@ -1,12 +1,12 @@
 """Plans as for an architecture other than Hopper."""
 
-import os
 import re
 from contextlib import contextmanager
 from dataclasses import replace
 from unittest import mock
 
-from normfuse.planning import heuristics, portable, tuned
+from benchmarks.other_architectures import planning_as
+from normfuse.planning import heuristics, portable
 from normfuse.planning.hardware import H100
 
 _HOPPER_S_OWN = {
@@ -25,16 +25,6 @@ _HOPPER_S_OWN = {
 def is_hopper_s_own(test_id):
     """Such a test does not apply under `--arch`."""
     return any(re.search(pattern, test_id) for pattern in _HOPPER_S_OWN.values())
-
-
-@contextmanager
-def planning_as(architecture):
-    tuned.forget_plans()
-    try:
-        with mock.patch.dict(os.environ, NORMFUSE_ARCH=architecture):
-            yield
-    finally:
-        tuned.forget_plans()
 
 
 @contextmanager

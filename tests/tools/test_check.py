@@ -3,12 +3,12 @@
 import pytest
 import torch
 
+from benchmarks.other_architectures import planning_as
 from normfuse.launch.devices import platform_of
 from normfuse.ops import norms
 from normfuse.tools import checkup, cli
 from normfuse.tools.workload import Workload
 from tests.emulator.emulating import emulate
-from tests.support.architectures import planning_as
 
 OPS = (
     "rms_norm layer_norm linear_norm norm_linear linear_norm_linear gemm gdpa flash_norm_attention"

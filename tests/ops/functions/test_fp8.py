@@ -7,12 +7,12 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import normfuse
+from benchmarks.other_architectures import planning_as
 from examples import fp8_mlp
 from normfuse import GemmConfig
 from normfuse.ops.functions import products
 from normfuse.program.demands import demands_of
 from tests.support import fp8, harness
-from tests.support.architectures import planning_as
 from tests.support.fp8 import E4M3, E5M2, add_norm_quantize, arguments_for
 from tests.support.planning import planned_specs
 
