@@ -12,6 +12,7 @@ import torch
 
 import normfuse
 from normfuse import CompiledKernel, GemmConfig
+from normfuse.protocol.config import FewRowsConfig
 from normfuse.runtime import compiling, cubin, yields
 from tests.support import harness
 from tests.support.covering_set import COVERING_SET
@@ -120,3 +121,10 @@ def test_tma_can_step_past_a_dimension_of_one_tile_or_element(monkeypatch):
     arguments = harness.attention_inputs(normfuse.gdpa, "meta", (2, 9), (2, 9), 3, 64, 1)
     compiling.compile_object(*planned_specs(normfuse.gdpa, arguments))
     assert len(shapes) == 9 and not any(isinstance(n, int) for shape in shapes for n in shape)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("config", [GemmConfig(64, 64, 2, 2), FewRowsConfig(16, 2)], ids=str)
+def test_a_gemm_s_cluster_meets_twice_and_ends_without_a_fence(config):
+    sass = sass_of(compiling.compile_object(norm_linear_spec(256, 128, config, torch.bfloat16)))
+    assert sass.count("UCGABAR_WAIT") == 2 and "MEMBAR.ALL.GPU" not in sass

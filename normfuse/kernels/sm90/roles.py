@@ -36,7 +36,9 @@ def launch_options(blocks: Int32, cluster_size: int, warpgroups: int = 3) -> dic
     }
 
 
-def run(roles: Sequence[Role], cluster_size: int, watchdog: bool) -> None:
+def run(
+    roles: Sequence[Role], cluster_size: int, watchdog: bool, awaits_arrivals: bool = False
+) -> None:
     """Publish the barriers that were initialised, and deal the warpgroups to `roles` in order."""
     at_launch = 512 // sum(role.warpgroups for role in roles) // 8 * 8
 
@@ -56,13 +58,17 @@ def run(roles: Sequence[Role], cluster_size: int, watchdog: bool) -> None:
         is_last = cute.arch.warp_idx() >= 4 * sum(role.warpgroups for role in earlier)
         cutlass.if_generate(is_last, lambda: start(last), lambda: choose(earlier))
 
-    with in_cluster(cluster_size):
+    with in_cluster(cluster_size, awaits_arrivals):
         choose(roles)
 
 
 @contextmanager
-def in_cluster(cluster_size: int) -> Iterator[None]:
-    """Inside, all the cluster's barriers are initialised, and all its shared memory is there."""
+def in_cluster(cluster_size: int, awaits_arrivals: bool) -> Iterator[None]:
+    """Inside, all the cluster's barriers are initialised, and all its shared memory is there.
+
+    Arrivals on a peer's barriers must land before it exits. If each CTA `awaits_arrivals`, all of
+    them, they have. Otherwise that takes a release, whose fence delays the kernel's end.
+    """
     cute.arch.mbarrier_init_fence()
     if cluster_size > 1:
         cute.arch.cluster_arrive_relaxed()
@@ -71,8 +77,7 @@ def in_cluster(cluster_size: int) -> Iterator[None]:
         cute.arch.sync_threads()
     yield
     if cluster_size > 1:
-        # Arrivals on a peer's barriers must land before it exits, which only a release promises.
-        cute.arch.cluster_arrive()
+        (cute.arch.cluster_arrive_relaxed if awaits_arrivals else cute.arch.cluster_arrive)()
         cute.arch.cluster_wait()
 
 

@@ -110,14 +110,14 @@ class FewRowsGemm:
         division, assignment = spec.division, Assignment(spec, height, teams)
         ring, rows = WeightRing(spec, smem, assignment, weights), Rows(spec, smem, assignment)
         slots = TmaSlots(spec, smem, division.finishers, division.buffers)
-        sums = PartialSums(spec, smem, assignment.rank)
+        sums = PartialSums(spec, smem, assignment)
         rows.allocate_small_parts(smem)
         for part in (ring, slots, sums):
             part.allocate_barriers(smem)
         with only_if(warp == WORKER_WARPS):
             ring.prefetch()
 
-        with roles.in_cluster(spec.config.cluster_k):
+        with roles.in_cluster(spec.config.cluster_k, awaits_arrivals=True):
             cute.arch.griddepcontrol_wait()  # So far this has overlapped the kernel before.
             with only_if(warp == WORKER_WARPS):
                 ring.produce()

@@ -15,6 +15,7 @@ from cutlass.memory import SmemAllocator
 from normfuse.kernels.common.barrier import Barriers
 from normfuse.kernels.common.control import only_if
 from normfuse.kernels.common.fragment import pinned
+from normfuse.kernels.sm90.few_rows.assignment import Assignment
 from normfuse.kernels.sm90.few_rows.places import (
     MESSAGES,
     message_place,
@@ -25,8 +26,9 @@ from normfuse.kernels.sm90.few_rows.spec import PARTIAL_SUM_BYTES, FewRowsSpec
 
 
 class PartialSums:
-    def __init__(self, spec: FewRowsSpec, smem: SmemAllocator, rank: Int32) -> None:
-        self._spec, self._peers, self._rank = spec, spec.config.cluster_k, rank
+    def __init__(self, spec: FewRowsSpec, smem: SmemAllocator, assignment: Assignment) -> None:
+        self._spec, self._assignment = spec, assignment
+        self._peers, self._rank = spec.config.cluster_k, assignment.rank
         inboxes = self._peers, spec.division.finishers
         layout = cute.make_layout((4, MESSAGES, *inboxes))
         self._messages = smem.allocate_tensor(Float32, layout, byte_alignment=128)
@@ -66,6 +68,7 @@ class PartialSums:
             total[c, r, 2 * pair], total[c, r, 2 * pair + 1] = both[0], both[1]
         total.store(pinned(total.load()))
         cute.arch.sync_warp()
-        with only_if(lane < self._peers):
+        # After the last turn no peer would wait for it, and one might have exited.
+        with only_if((lane < self._peers) & (turn + 1 < self._assignment.turns)):
             cute.arch.mbarrier_arrive(self._vacated[0], lane)
         return total

@@ -105,7 +105,7 @@ class Gemm:
             self._consume(scheduler, main_loop, epilogue, tensor_cores, warp // 4)
 
         cast = roles.two_consumers(consumer, producer, _PRODUCER_REGISTERS)
-        roles.run(cast, spec.config.cluster_size, spec.watchdog)
+        roles.run(cast, spec.config.cluster_size, spec.watchdog, awaits_arrivals=True)
 
     def _consume(
         self,

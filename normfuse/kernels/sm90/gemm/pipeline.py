@@ -147,6 +147,14 @@ class Stages:
                         vector_copy.load((0, k), step.stage, self._full[step.stage])
                     if spec.column_tiles > 1:
                         self._prefetch(x_copies, turn, steps.start + k, column)
+        if spec.config.cluster_size > 1:
+            self._await_last_reports()
+
+    def _await_last_reports(self) -> None:
+        """Peers send some of them, so the CTA must outlive them. The last epilogue hides this."""
+        for k in runtime_range(0, self._spec.buffers.stages):
+            step = self.step(self._scheduler.turns, k)
+            self._empty.wait(step.stage, step.phase ^ 1)
 
     def _load_x(self, copy: TileCopy, step: Step, row: Int32, k: Int32) -> None:
         across, scheduler = self._spec.config.cluster_n, self._scheduler
