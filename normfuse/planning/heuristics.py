@@ -211,7 +211,10 @@ def _free_tilings(problem: Problem) -> Iterator[GemmConfig]:
     if (least := math.lcm(32, problem.column_multiple) * (1 + problem.paired)) in (160, 224):
         tiles += [(128, least, False), (64, least, True)]
     for tile_m, tile_n, pingpong in tiles:
-        for cluster_m, cluster_n in ((1, 1), (2, 1), (1, 2)):
+        # A square tile's two pairs tie, and the first wins. This one measured faster sharing `x`.
+        shares_x = (tile_m, tile_n, pingpong) == (128, 128, True)
+        pairs = ((1, 2), (2, 1)) if shares_x else ((2, 1), (1, 2))
+        for cluster_m, cluster_n in ((1, 1), *pairs):
             yield GemmConfig(tile_m, tile_n, cluster_m, cluster_n, pingpong)
 
 

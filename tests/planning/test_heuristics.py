@@ -118,3 +118,9 @@ def test_the_driver_gives_the_clock_and_the_l2_that_the_estimates_were_fitted_at
     is_sxm = gpu.name in (H100.name, H200.name)
     assert not is_sxm or gpu.l2_bytes == {H100.name: H100, H200.name: H200}[gpu.name].l2_bytes
     assert gpu.peak_megahertz == H100.peak_megahertz if is_sxm else 1000 < gpu.peak_megahertz < 2500
+
+
+@pytest.mark.parametrize("gpu", [H100, H200], ids=["H100", "H200"])
+def test_a_pair_of_square_tiles_shares_x_where_the_estimates_tie(gpu):
+    problem = Problem(262144, 512, (512,), activated=True)
+    assert heuristics.fastest(problem, gpu) == GemmConfig(128, 128, cluster_n=2)
