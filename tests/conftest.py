@@ -128,6 +128,13 @@ def programs(request, monkeypatch, launches):
 
 
 @pytest.fixture
+def as_on_an_h100():
+    """An H200's faster memory makes it split some shapes that an H100 fuses."""
+    with architectures.fusing_where_an_h100_would():
+        yield
+
+
+@pytest.fixture
 def as_with_many_rows(monkeypatch):
     """A small `linear_norm_linear` saves `x_hat` wherever a large one would."""
     module = sys.modules["normfuse.ops.linear_norm_linear"]

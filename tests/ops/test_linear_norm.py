@@ -55,7 +55,7 @@ def test_row_counts(device, rows):
 
 @norms
 @pytest.mark.parametrize("width", [2, 8, 72, 99, 384, 576, 768, 1000, 1001, 1032, 1536, 2040, 2048])
-def test_widths(device, norm, width):
+def test_widths(device, norm, width, as_on_an_h100):
     rows = 30011 if device == "cuda" else 65
     check(linear_norm, inputs(device, rows, 320, width, extras=AFFINE) | {"norm": norm})
 
@@ -151,7 +151,7 @@ def test_large_row_mean(device, dtype, width):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("width", [72, 1000])
-def test_large_bias_is_normalised_before_any_rounding(width):
+def test_large_bias_is_normalised_before_any_rounding(width, as_on_an_h100):
     arguments = inputs("cuda", 20000, width=width) | {"norm": "layer", "eps": 1e-12}
     arguments |= {"x": arguments["x"] / 10, "bias": arguments["x"].new_full((width,), 1000)}
     (y,) = check(linear_norm, arguments)
@@ -162,7 +162,7 @@ def test_large_bias_is_normalised_before_any_rounding(width):
 
 
 @pytest.mark.parametrize("width", [72, 1000, 1736])
-def test_constant_rows_normalise_to_the_bias(device, width):
+def test_constant_rows_normalise_to_the_bias(device, width, as_on_an_h100):
     rows = 20000 if device == "cuda" else 333
     arguments = inputs(device, rows, width=width, extras=AFFINE) | {"norm": "layer", "eps": 1e-12}
     arguments["x"].zero_()

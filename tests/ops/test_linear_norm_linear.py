@@ -86,7 +86,7 @@ def test_row_counts(device, rows, flags):
 
 @pytest.mark.parametrize("width", [99, 576, 1000, 2048, 4096, 8192])
 @pytest.mark.parametrize("flags", FLAGS[:2], ids=str)
-def test_widths(device, width, flags):
+def test_widths(device, width, flags, as_on_an_h100):
     rows = 4099 + 2**23 // width if device == "cuda" else 9
     arguments = inputs(device, rows, (1024, width, 1024), extras=EVERYTHING) | flags
     check(linear_norm_linear, arguments | {"norm": "layer"})

@@ -27,23 +27,30 @@ def is_hopper_s_own(test_id):
     return any(re.search(pattern, test_id) for pattern in _HOPPER_S_OWN.values())
 
 
+def fusing_where_an_h100_would():
+    pays = heuristics.fusing_pays
+
+    def pays_on_an_h100(problem, fused, split, gpu):
+        if gpu == H100:
+            return pays(problem, fused, split, gpu)
+        return heuristics.choose(problem, H100).route == "fused"
+
+    return mock.patch.object(heuristics, "fusing_pays", pays_on_an_h100)
+
+
 @contextmanager
 def in_hopper_s_place(architecture):
     """It fuses where an H100 would, and a pinned tiling becomes the nearest that it has."""
-    pin, pays = heuristics.pin, heuristics.fusing_pays
+    pin = heuristics.pin
 
     def nearest_pin(problem, gpu, config):
         alone = replace(config, cluster_m=1, cluster_n=1)
         fits = heuristics.can_serve(problem, gpu, alone)
         return pin(problem, gpu, alone if fits else heuristics.fastest(problem, gpu) or alone)
 
-    def pays_on_hopper(problem, fused, split, gpu):
-        if gpu.platform.is_hopper:
-            return pays(problem, fused, split, gpu)
-        return heuristics.choose(problem, H100).route == "fused"
-
     with (
-        mock.patch.multiple(heuristics, pin=nearest_pin, fusing_pays=pays_on_hopper),
+        mock.patch.object(heuristics, "pin", nearest_pin),
+        fusing_where_an_h100_would(),
         mock.patch.object(portable, "at_worst", lambda time, *_: time),
         planning_as(architecture),
     ):
