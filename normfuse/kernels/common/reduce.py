@@ -14,7 +14,7 @@ from cutlass import Boolean, Float32, Int32, Int64
 from cutlass.memory import SmemAllocator
 
 from normfuse.kernels.common.barrier import Barriers, wait_until
-from normfuse.kernels.common.control import Variable, only_if
+from normfuse.kernels.common.control import Variable, only_if, opaque
 from normfuse.kernels.common.fragment import (
     QUAD,
     Fragment,
@@ -170,8 +170,11 @@ class ClusterExchange:
         self._arrived.expect(buffer, self._ctas * _QUADS * 4 * len(words))
         slot = self._inbox[None, quad, self._peer, buffer].iterator
         for first in range(0, self._ctas, QUAD):
-            with only_if(first + QUAD <= self._ctas or lane < self._ctas - first):
+            is_full = first + QUAD <= self._ctas
+            with only_if(is_full or lane < self._ctas - first):
                 rank = self._first_rank + first + lane
+                if first and not is_full:  # Kept across tiles, its address can cause a spill.
+                    rank = opaque(rank)
                 cute.arch.store_async_dsmem(slot, words, self._arrived[buffer], rank)
 
         def receive() -> Iterator[list[Fragment]]:
