@@ -45,7 +45,7 @@ class QueryStages:
         self._full = Barriers(smem, "queries full", sweep.stages, spec.watchdog)
         self._empty = Barriers(smem, "queries empty", sweep.stages, spec.watchdog)
         self._full.initialize(lambda _: 1 + 32 * spec.is_softmax)
-        self._empty.initialize(lambda _: CONSUMER_WARPS)
+        self._empty.initialize(lambda _: CONSUMER_WARPS * (32 if spec.is_softmax else 1))
 
     def new_state(self) -> PipelineState:
         return PipelineState(self._sweep.stages)
@@ -99,6 +99,9 @@ class QueryStages:
         return SoftmaxColumns(*(load_columns(vector, left, width) for vector in vectors))
 
     def free(self, state: PipelineState) -> None:
-        cute.arch.sync_warp()
-        self._empty.arrive(state.slot())
+        if self._sweep.attention.is_softmax:  # Each lane has read the softmax's columns.
+            self._empty.arrive_by_lane(state.slot())
+        else:
+            cute.arch.sync_warp()
+            self._empty.arrive(state.slot())
         state.advance()
