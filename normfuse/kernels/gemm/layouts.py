@@ -10,6 +10,10 @@ from cutlass.cute.nvgpu import warpgroup
 Coordinate = tuple[Int32 | int, Int32 | int]
 
 
+def swizzle_span(contiguous_bytes: int) -> int:
+    return math.gcd(contiguous_bytes, 128)
+
+
 def tile_layout(
     dtype: type[cutlass.Numeric], shape: tuple[int, int], transposed: bool = False, parts: int = 1
 ) -> cute.ComposedLayout:
@@ -18,7 +22,7 @@ def tile_layout(
     A tile whose rows are loaded in several `parts` must be swizzled as each of those is.
     """
     contiguous_bytes = (shape[0] // parts if transposed else shape[1]) * dtype.width // 8
-    name = f"{'MN' if transposed else 'K'}_SW{math.gcd(contiguous_bytes, 128)}"
+    name = f"{'MN' if transposed else 'K'}_SW{swizzle_span(contiguous_bytes)}"
     atom = warpgroup.make_smem_layout_atom(warpgroup.SmemLayoutAtomKind[name], dtype)
     return cute.tile_to_shape(atom, shape, order=(1, 0) if transposed else (0, 1))
 

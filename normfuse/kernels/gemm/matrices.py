@@ -11,7 +11,7 @@ from typing import Protocol
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32
+from cutlass import Boolean, Float32, Int32
 from cutlass.cute.atom import CopyOp
 from cutlass.cute.nvgpu import CopyUniversalOp, warp
 
@@ -25,7 +25,7 @@ from normfuse.kernels.common.fragment import (
     row_offsets,
     widen,
 )
-from normfuse.kernels.gemm.layouts import Coordinate
+from normfuse.kernels.gemm.layouts import Coordinate, swizzle_span, swizzled
 
 _ROWS_IN_FLIGHT = 4
 
@@ -149,15 +149,30 @@ class UnalignedOutput:
         end_basic_block()
         slot = self._ring.fill(self._slots, rounded)
         (height, width), pitch = self._matrix.shape, self._matrix.stride[0]
-        lane, chunk_width = cute.arch.lane_idx(), cute.size(self._slots, mode=[1])
+        slots, lane = self._slots, cute.arch.lane_idx()
+        chunk_width, item = cute.size(slots, mode=[1]), slots.element_type.width // 8
         top, left = position[0] * ROWS, position[1] * chunk_width + lane
         places = list(itertools.product(range(_ROWS_IN_FLIGHT), range(0, chunk_width, 32)))
+        span = swizzle_span(chunk_width * item)
         for row in runtime_range(0, ROWS, _ROWS_IN_FLIGHT):
-            elements = [self._slots[row + down, lane + right, slot] for down, right in places]
+            first = swizzled(slots.iterator.toint() + item * slots.layout((row, lane, slot)), span)
             corner = self._matrix.iterator + cutlass.Int64(top + row) * pitch + left
-            for (down, right), element in zip(places, elements, strict=True):
-                with only_if((top + row + down < height) & (left + right < width)):
-                    cute.make_tensor(corner + down * pitch + right, 1)[0] = element
+            for down, right in places:
+                # Within its period a swizzle distributes over XOR, which takes one instruction.
+                periods, rest = divmod(item * slots.layout((down, right, 0)), 8 * span)
+                source = (first ^ swizzled(rest, span)) + periods * 8 * span
+                is_inside = (top + row + down < height) & (left + right < width)
+                _copy_element(source, corner + down * pitch + right, is_inside)
+
+
+def _copy_element(shared: Int32, target: cute.Pointer, is_inside: Boolean) -> None:
+    """Behind a branch instead of a predicate, each row's address would be multiplied out again."""
+    bits = target.dtype.width
+    cute.arch.inline_ptx(
+        f"{{ .reg .pred p; .reg .b{max(bits, 32)} v; setp.ne.s32 p, {{$r0}}, 0;"
+        f" ld.shared.u{bits} v, [{{$r1}}]; @p st.global.u{bits} [{{$r2}}], v; }}",
+        read_only_args=[Int32(is_inside), shared, target.toint()],
+    )
 
 
 class UnalignedInput:

@@ -1,6 +1,5 @@
 """Threads copy a tile between global and swizzled shared memory, in *pieces* of 16 bytes."""
 
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -9,7 +8,7 @@ import cutlass.cute as cute
 from cutlass import AddressSpace, Boolean, Int32, Int64
 
 from normfuse.kernels.common.control import only_if
-from normfuse.kernels.gemm.layouts import swizzled
+from normfuse.kernels.gemm.layouts import swizzle_span, swizzled
 
 _PIECE = 16
 
@@ -31,7 +30,7 @@ class TileCopy:
 
     def __init__(self, lines: int, items: int, item_bytes: int, thread: Int32, threads: int):
         self._lines, self._line_bytes, self._item_bytes = lines, items * item_bytes, item_bytes
-        self.span, self.nbytes = math.gcd(self._line_bytes, 128), lines * self._line_bytes
+        self.span, self.nbytes = swizzle_span(self._line_bytes), lines * self._line_bytes
         across = self.span // _PIECE
         self._line, self._byte = thread // across, thread % across * _PIECE
         self._lines_at_once = threads // across
