@@ -6,22 +6,22 @@ import torch
 from normfuse.launch.start import recording
 from normfuse.launch.sums import finish_sums
 
-pytestmark = [pytest.mark.gpu, pytest.mark.sanitize]
 
-
+@pytest.mark.sanitize
 @pytest.mark.parametrize(
     "shapes",
     [
         [(1, 1)],
         [(1025, 3071)],
         [(17, 33), (5, 64, 100), (257, 32)],
+        [(4224, 99), (65, 1024), (65, 1025), (4, 1030, 17)],
         [(0, 8), (3, 1, 31), (0, 4, 8)],
     ],
     ids=str,
 )
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_one_launch_gives_every_sum_and_writes_nothing_else(shapes, dtype):
-    workspaces = [torch.randint(-99, 99, shape, device="cuda").float() for shape in shapes]
+def test_one_launch_gives_every_sum_and_writes_nothing_else(shapes, dtype, place):
+    workspaces = [torch.randint(-99, 99, shape, device=place).float() for shape in shapes]
     expected = [each.sum(-2).to(dtype) for each in workspaces]
     padded = [each.new_full((each.numel() + 64,), torch.nan) for each in expected]
     sums = [room[32:-32].view(each.shape) for room, each in zip(padded, expected, strict=True)]

@@ -1,6 +1,6 @@
 """Adds up the rows of all the workspaces that a kernel has filled, in one launch and a fixed order.
 
-Each is `[samples, rows, columns]`, or one matrix. A block owns 32 columns of one sample.
+Each is `[samples, rows, columns]`, or one matrix. A block owns some columns of one sample.
 """
 
 from typing import Any
@@ -17,6 +17,8 @@ from normfuse.kernels.rowwise.base import SHARED_MEMORY_PERCENT
 from normfuse.kernels.rowwise.spec import FinishSumsSpec
 
 _WARPS = 16
+_SECTOR_COLUMNS = 8
+_MOST_SUMS_BY_SECTORS = 1024  # Two outputs' blocks then fill Hopper's SMs once.
 _ROWS_IN_FLIGHT = 16
 
 
@@ -54,10 +56,11 @@ class FinishSums:
         if self.spec.platform.is_hopper:
             cute.arch.griddepcontrol_wait()
         for workspace, output in zip(workspaces, sums, strict=True):
-            across = _column_blocks(output)
+            across, width = _column_blocks(output), _block_width(output)
             with only_if((block >= 0) & (block < output.shape[0] * across)):
-                sample, left = block // across, block % across * 32
-                _finish(workspace[sample, None, None], output[sample, None], left, shared)
+                sample, left = block // across, block % across * width
+                partial = workspace[sample, None, None]
+                _finish(partial, output[sample, None], left, width, shared)
             block -= output.shape[0] * across
 
 
@@ -69,20 +72,34 @@ def _by_sample(tensor: cute.Tensor, dimensions: int) -> cute.Tensor:
     return cute.make_tensor(tensor.iterator, layout)
 
 
+def _block_width(output: cute.Tensor) -> Int32:
+    """A narrow row has thousands of partial sums, which a few wide blocks would read in turn."""
+    is_narrow = cutlass.Int64(output.shape[0]) * output.shape[1] <= _MOST_SUMS_BY_SECTORS
+    return Int32(cutlass.select_(is_narrow, Int32(_SECTOR_COLUMNS), Int32(32)))
+
+
 def _column_blocks(output: cute.Tensor) -> Int32:
-    return (output.shape[1] + 31) // 32
+    width = _block_width(output)
+    return (output.shape[1] + width - 1) // width
 
 
-def _finish(partial: cute.Tensor, output: cute.Tensor, left: Int32, shared: cute.Tensor) -> None:
+def _finish(
+    partial: cute.Tensor, output: cute.Tensor, left: Int32, width: Int32, shared: cute.Tensor
+) -> None:
     (rows, columns), warp, lane = partial.shape, cute.arch.warp_idx(), cute.arch.lane_idx()
-    column, total = cutlass.min(left + lane, columns - 1), Variable(Float32(0))
-    for top in runtime_range(warp, rows, _WARPS * _ROWS_IN_FLIGHT):
-        batch = [top + index * _WARPS for index in range(_ROWS_IN_FLIGHT)]
+    column, total = cutlass.min(left + lane % width, columns - 1), Variable(Float32(0))
+    step, first_row = 32 * _WARPS // width, (32 * warp + lane) // width
+    for top in runtime_range(first_row, rows, step * _ROWS_IN_FLIGHT):
+        batch = [top + index * step for index in range(_ROWS_IN_FLIGHT)]
         loaded = [partial[cutlass.min(row, rows - 1), column] for row in batch]
         for row, value in zip(batch, loaded, strict=True):
             total.value += Float32(cutlass.select_(row < rows, value, Float32(0)))
     shared[lane, warp] = total.value
     cute.arch.sync_threads()
-    with only_if((warp == 0) & (left + lane < columns)):
+    with only_if(warp == 0):
         whole = sum((shared[lane, index] for index in range(1, _WARPS)), shared[lane, 0])
-        output[column] = whole.to(output.element_type)
+        for distance in (16, _SECTOR_COLUMNS):
+            other = cute.arch.shuffle_sync_bfly(whole, distance)
+            whole += Float32(cutlass.select_(width <= distance, other, Float32(0)))
+        with only_if((lane < width) & (left + lane < columns)):
+            output[column] = whole.to(output.element_type)
