@@ -29,6 +29,11 @@ from normfuse.tools.timing import device_times
 _MOST_MULTIPLY_ADDS = 2**39
 _ROWS = 400, 1300, 5000, 16384, 65536, 262144
 _FEW_ROWS = 1, 16, 64, 128, 256
+_TILES_TO_TRY = (
+    (128, 256, False),
+    *((m, n, True) for m in (128, 64) for n in (192, 128)),
+    (64, 256, True),
+)
 
 
 def _norm_after(rows, k, width, has_stream=False):
@@ -65,6 +70,18 @@ def _backward(rows, k, width, is_x_hat, has_stream=False):
     )
 
 
+def _backward_to_z(rows, k, width, streams):
+    """The norm has no gain. Gradients arrive for its input, and with two streams for its output."""
+    grad, weight = rotating(rows, k), randn(k, width, scale=k**-0.5)
+    stats = randn(2, rows, dtype=torch.float32).abs()
+    saved = SavedRows(randn(rows, width), stats, False, weight.dtype)
+    norm, arriving = Norm("layer", None, None, 1e-5), randn(streams, rows, width)
+    others = arriving[1] if streams > 1 else None, arriving[0]
+    return lambda call: norm_backward(
+        norm, saved, Incoming([grad(call)], [weight], *others), z=weight.dtype
+    )
+
+
 def _bare(rows, k, width, is_gated):
     """Around a norm that is already applied, `linear_norm_linear` runs these two."""
     x, weights = rotating(rows, k), [randn(width, k, scale=k**-0.5) for _ in range(1 + is_gated)]
@@ -91,6 +108,7 @@ def _in_fp8(function, fast_accum, rows, k, width):
 
 
 _SHORT = (256, 256), (384, 384), (576, 576), (768, 768), (1024, 512)
+_NARROW = (128, 128), (512, 256), (1536, 384), (512, 512)
 _SQUARES = (1024, 1024), (2048, 2048), (4096, 4096)
 _OBLONGS = (512, 1024), (1024, 512), (768, 3072), (3072, 768), (6144, 2048), (2048, 6144)
 _DECODERS = (1536, 2048), (2048, 3072), (4096, 6144), (768, 768), (8192, 1024)
@@ -117,17 +135,17 @@ KINDS = {
         _ROWS,
         (*_SQUARES, *_OBLONGS[2:]),
     ),
-    "short LayerNorm after": (_norm_after, (65536,), (*_SHORT, (128, 128), (1000, 1000))),
+    "short LayerNorm after": (_norm_after, _ROWS[1:5], (*_SHORT, *_NARROW, (1000, 1000))),
     "short residual and RMSNorm after": (
         partial(_norm_after, has_stream=True),
-        (65536,),
-        (*_SHORT, (128, 128)),
+        _ROWS[1:5],
+        (*_SHORT, *_NARROW),
     ),
-    "short backward": (partial(_backward, is_x_hat=True), (65536,), _SHORT),
+    "short backward": (partial(_backward, is_x_hat=True), _ROWS[2:5], (*_SHORT, *_NARROW)),
     "backward, with a stream": (
         partial(_backward, is_x_hat=False, has_stream=True),
-        (16384, 65536),
-        (*_SHORT[1:4], (4096, 1024), (3072, 2048), (16384, 2048)),
+        _ROWS[2:5],
+        (*_SHORT[:4], *_NARROW, (4096, 1024), (3072, 2048), (16384, 2048)),
     ),
     "SwiGLU": (partial(_bare, is_gated=True), (16384,), ((512, 1024), (1024, 3072), (2048, 8192))),
     "residual": (partial(_bare, is_gated=False), (65536,), (*_SHORT[:2], *_SQUARES[:2])),
@@ -140,6 +158,9 @@ KINDS = {
     "few rows, SwiGLU": (partial(_rms_before, parts=2), _FEW_ROWS, ((1536, 8960), (4096, 14336))),
     "few rows, bare": (_bare_before_a_norm, _FEW_ROWS, ((1536, 1536), (4096, 4096), (8192, 2048))),
 }
+for _streams, _name in enumerate(("backward, stream alone", "backward, two streams"), start=1):
+    _sides = itertools.product((256, 512), repeat=2)
+    KINDS[_name] = partial(_backward_to_z, streams=_streams), (262144,), tuple(_sides)
 for _each, _shapes in (
     (epilogues.gelu_backward, _MLPS[:2]),
     (epilogues.swiglu_backward, ((1024, 3072), (2048, 8192))),
@@ -173,7 +194,7 @@ def tilings_of(problem, gpu):
         tall = [c for c in few_rows.candidates(problem, gpu) if c.tile_m >= least]
         return [c for c in tall if c.cluster_k in (2, 3, 4, 6, 8)]
     configs = heuristics.shortlist(problem, gpu)[:4]
-    for tile in ((128, 256, False), (128, 192, True), (128, 128, True), (64, 192, True)):
+    for tile in _TILES_TO_TRY:
         tiles = problem.column_tiles(GemmConfig(*tile[:2], pingpong=tile[2]))
         clusters = [(2, 1), *[(1, min(tiles, 8))] * problem.reduces_rows]
         configs += (GemmConfig(*tile[:2], *cluster, tile[2]) for cluster in clusters)

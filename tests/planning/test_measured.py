@@ -64,9 +64,28 @@ def test_the_choices_are_close_to_the_best_that_was_timed(cases):
 
 def test_no_choice_is_much_slower_than_the_split_route(cases):
     timed = [case for case in cases if case.chosen_time() and None in case.times]
+    # The host sets the pace of a tiny call, so one launch may take a little longer than two.
+    tiny = [c for c in timed if c.problem.weight_bytes < 256 << 10 and c.problem.rows < 4096]
+    assert all(case.chosen_time() < case.times[None] + 1 for case in tiny)
+    timed = [case for case in timed if case not in tiny]
     losses = {case.problem: case.chosen_time() / case.times[None] for case in timed}
     assert not {problem: loss for problem, loss in losses.items() if loss > 1.07}
     assert sum(loss > 1.03 for loss in losses.values()) <= max(0.03 * len(timed), 1)
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        Problem(5000, 256, (256,), reduces_rows=True),
+        Problem(16384, 256, (256,), reduces_rows=True),
+        Problem(262144, 256, (256,), reduces_rows=True, input_bytes=4, backward=True),
+        Problem(262144, 512, (256,), reduces_rows=True, input_bytes=4, backward=True),
+    ],
+    ids=str,
+)
+def test_a_narrow_row_gets_nearly_its_best_tiling(problem, cases):
+    (case,) = (each for each in cases if each.problem == problem)
+    assert case.chosen_time() < 1.03 * min(case.times.values())
 
 
 def test_in_fp8_no_choice_is_far_from_the_best(all_cases):

@@ -4,13 +4,15 @@ Four things can set the pace: one SM's cycles, the card's power, L2, and the dev
 """
 
 from normfuse.planning.cost import tiles, traffic
-from normfuse.planning.cost.traffic import ceil_div
+from normfuse.planning.cost.traffic import SM_INTAKE_BYTES_PER_CYCLE, ceil_div
 from normfuse.planning.hardware import Hardware
 from normfuse.planning.problem import Problem
 from normfuse.protocol.config import STEP_BYTES, GemmConfig
 
-_LAUNCH = 4.3
-_COOPERATIVE_LAUNCH = 1.0
+_LAUNCH, _COOPERATIVE_LAUNCH = 4.3, 1.0
+_LAST_EXCHANGE = 0.6  # No other tile's work hides it.
+# All the SMs read the same few lines of a small weight, and those measured faster and cheaper.
+_SMALL_WEIGHT_BYTES, _SMALL_WEIGHT_INTAKE, _SMALL_WEIGHT_COST = 512 << 10, 79, 0.7
 _SCANNED_STEP_LATENCY_CYCLES = 480
 _CYCLES_FOR_A_ROW_OF_X = 3
 # With sharpness 4, these two keep a GEMM on all the SMs at the rate that the card sustains.
@@ -33,7 +35,8 @@ def hopper_time(problem: Problem, config: GemmConfig, gpu: Hardware) -> float:
     all_steps = ceil_div(problem.rows, config.tile_m) * problem.column_tiles(config) * steps
     # Fewer SMs run at a higher clock, so this counts the work and not the turns.
     power = _POWER_SHARE * all_steps * tiles.multiply_cycles(config, gpu) / gpu.capacity(1)
-    loaded = all_steps * STEP_BYTES * tiles.rows_from_l2(problem, config)
+    weight_cost = _SMALL_WEIGHT_COST if _has_small_weight(problem) else 1
+    loaded = all_steps * STEP_BYTES * tiles.rows_from_l2(problem, config, weight_cost)
     if problem.k_bytes % 32:  # Rows that straddle L2's sectors take twice the requests.
         loaded *= 1.9
     l2 = _L2_SHARE * (loaded + 1.3 * traffic.tile_bytes(problem)) / gpu.l2_bytes_per_cycle
@@ -43,14 +46,20 @@ def hopper_time(problem: Problem, config: GemmConfig, gpu: Hardware) -> float:
     if exchange:  # Every turn sweeps the whole weight.
         nbytes += (turns - 1) * traffic.overflow_bytes(problem)
     memory = traffic.streaming_time(nbytes, gpu)
-    if problem.backward and config.strips > 1 and problem.k <= 256:
-        memory *= 1.04  # The second strip's inputs are not requested until the first has room.
+    is_short = problem.k <= (512 if problem.input_bytes > 2 else 256)
+    if problem.backward and config.strips > 1 and is_short:
+        memory *= 1.06  # The second strip's inputs are not requested until the first has room.
     launches = _LAUNCH + _COOPERATIVE_LAUNCH * (exchange == "grid")
-    launches += tiles.helper_time(problem, config, gpu)
+    launches += _LAST_EXCHANGE * bool(exchange) + tiles.helper_time(problem, config, gpu)
     slowdown = _mailbox_slowdown(problem, config) if exchange == "grid" else 1
     if exchange and config.pingpong and traffic.overflow_bytes(problem):
         slowdown *= 1.12  # Narrow tiles have too few stages to wait for DRAM.
     return launches + slowdown * traffic.overlapped(*times, memory, sharpness=4)
+
+
+def _has_small_weight(problem: Problem) -> bool:
+    """Only the GEMMs before a norm, or before its backward, were timed with one."""
+    return problem.reduces_rows and problem.weight_bytes <= _SMALL_WEIGHT_BYTES
 
 
 def _mailbox_slowdown(problem: Problem, config: GemmConfig) -> float:
@@ -62,7 +71,9 @@ def _mailbox_slowdown(problem: Problem, config: GemmConfig) -> float:
 
 
 def _step_cycles(problem: Problem, config: GemmConfig, gpu: Hardware) -> float:
-    cycles = max(tiles.step_cycles(problem, config, gpu), _CYCLES_FOR_A_ROW_OF_X * config.tile_m)
+    intake_rate = _SMALL_WEIGHT_INTAKE if _has_small_weight(problem) else SM_INTAKE_BYTES_PER_CYCLE
+    cycles = tiles.step_cycles(problem, config, gpu, intake_rate)
+    cycles = max(cycles, _CYCLES_FOR_A_ROW_OF_X * config.tile_m)
     if not problem.scan:
         return cycles
     # Filling the registers hides only behind long multiplications by the other warpgroup.

@@ -37,7 +37,8 @@ def _is_short_fp8(problem: Problem) -> bool:
 
 
 def _step_cycles(problem: Problem, config: GemmConfig, gpu: Hardware) -> float:
-    cycles, rows = tiles.step_cycles(problem, config, gpu), tiles.rows_from_l2(problem, config)
+    cycles = tiles.step_cycles(problem, config, gpu, traffic.SM_INTAKE_BYTES_PER_CYCLE)
+    rows = tiles.rows_from_l2(problem, config)
     # Over so few K steps of FP8, lone CTAs measured faster than any pair that multicasts.
     if config.cluster_size == 1 and problem.operand_bytes == 1 and problem.k <= 2048:
         if not problem.promotes and _is_short_fp8(problem):

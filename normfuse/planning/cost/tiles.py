@@ -3,7 +3,6 @@
 from normfuse.kernels.gemm.spec import promoted_width
 from normfuse.planning.cost.traffic import (
     HELPER_LAUNCH,
-    SM_INTAKE_BYTES_PER_CYCLE,
     ceil_div,
     operand_bytes,
     streaming_time,
@@ -32,9 +31,10 @@ def multiply_cycles(config: GemmConfig, gpu: Hardware) -> float:
     return config.tile_m * config.tile_n * TILE_K / gpu.multiply_adds_per_cycle
 
 
-def rows_from_l2(problem: Problem, config: GemmConfig) -> float:
+def rows_from_l2(problem: Problem, config: GemmConfig, weight_cost: float = 1) -> float:
     """Returns a CTA's share of the operands' rows that its cluster loads in each K step."""
-    return config.tile_m / config.cluster_n + _streamed_rows(problem, config) / config.cluster_m
+    of_weight = _streamed_rows(problem, config) / config.cluster_m
+    return config.tile_m / config.cluster_n + weight_cost * of_weight
 
 
 def _streamed_rows(problem: Problem, config: GemmConfig) -> int:
@@ -44,11 +44,11 @@ def _streamed_rows(problem: Problem, config: GemmConfig) -> int:
     return 0 if is_alone and problem.k_bytes * config.tile_n <= room else config.tile_n
 
 
-def step_cycles(problem: Problem, config: GemmConfig, gpu: Hardware) -> float:
-    """Returns those of a K step on Hopper, with L2 to itself."""
+def step_cycles(problem: Problem, config: GemmConfig, gpu: Hardware, intake_rate: int) -> float:
+    """Returns those of a K step on Hopper, where an SM takes `intake_rate` bytes a cycle."""
     multiply = multiply_cycles(config, gpu)
     rows = config.tile_m + _streamed_rows(problem, config)
-    intake = STEP_BYTES * rows / SM_INTAKE_BYTES_PER_CYCLE
+    intake = STEP_BYTES * rows / intake_rate
     if problem.k_bytes % 32:  # Rows that straddle L2's sectors take twice the requests.
         intake = max(intake, 4 * rows_from_l2(problem, config))
     if problem.promotes:  # Only another warpgroup's multiplications hide the additions.

@@ -14,6 +14,7 @@ _EFFICIENCY = {8: (BEST_EFFICIENCY, 1.0), 4: (0.3, 0.7), 2: (0.2, 0.5), 1: (0.1,
 _SUSTAINED_SLOWDOWN = 1.05
 _EPILOGUE_DEPTH = 110  # Storing a tile takes as long as so many more columns of K would.
 _LARGEST_TILE = 128 * 256
+_BACKWARD_LATENCY, _COLUMN_SUMS = 1.7, 2.0
 
 
 def cublas_time(problem: Problem, gpu: Hardware, product_item_bytes: int = 2) -> float:
@@ -64,7 +65,19 @@ def split_time(problem: Problem, gpu: Hardware) -> float:
         if problem.output_bytes > 2 and not problem.input_bytes:
             nbytes -= 2 * problem.rows * sum(problem.widths)  # The product itself is an output.
         time += _pass_time(2 * problem.rows * problem.weight_rows, nbytes, gpu)
+    if problem.backward and gpu.platform.is_hopper:
+        time += _backward_latency(problem)
     return time
+
+
+def _backward_latency(problem: Problem) -> float:
+    """Returns by how much the standalone backward outlasts its bytes."""
+    if problem.k >= 1024:  # Then cuBLAS's estimate has as much to spare.
+        return 0
+    width = max(problem.norm_width, 1)
+    padding = (1 << (width - 1).bit_length()) / width  # A row takes a power of two of threads.
+    # A call that rebuilds `h` trains its weight, and so most likely the norm's too.
+    return _BACKWARD_LATENCY * padding + _COLUMN_SUMS * (problem.output_bytes > 2)
 
 
 def _pass_time(shared_bytes: int, other_bytes: int, gpu: Hardware) -> float:
