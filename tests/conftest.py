@@ -27,6 +27,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = os.environ["OMP_NUM_THREADS"] = "1"
 # Each process would spend many seconds probing the CPU, for vector code that no test needs.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
+# Inductor pads a GEMM if that times faster, which on a shared GPU is chance. It hides the region.
+os.environ.setdefault("TORCHINDUCTOR_SHAPE_PADDING", "0")
 
 
 def pytest_collection_finish():

@@ -184,6 +184,15 @@ def test_an_exported_model_is_fused_by_the_backend(device, programs):
     assert [program.find("activate") != [] for program in programs()] == [True]
 
 
+@pytest.mark.parametrize("is_padded", [False, True])
+def test_a_gemm_that_inductor_has_padded_stays_unfused_and_right(is_padded, programs, monkeypatch):
+    monkeypatch.setattr("torch._inductor.fx_passes.pad_mm.should_pad", lambda *_, **__: is_padded)
+    model, x = Mlp(), torch.randn(3, 21, 64)
+    with torch.compiler.config.patch(force_disable_caches=True), torch.no_grad():
+        torch.testing.assert_close(with_pass(model)(x), model(x))
+    assert len(programs()) == (not is_padded)
+
+
 def test_an_exported_model_is_fused_under_aotinductor(programs, tmp_path):
     model, path = Mlp(), str(tmp_path / "mlp.pt2")
     with torch.no_grad():
