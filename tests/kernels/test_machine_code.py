@@ -12,7 +12,9 @@ import torch
 
 import normfuse
 from normfuse import CompiledKernel, GemmConfig
+from normfuse.kernels.rowwise.spec import FinishSumsSpec
 from normfuse.protocol.config import FewRowsConfig
+from normfuse.protocol.platform import HOPPER, PORTABLE
 from normfuse.runtime import compiling, cubin, yields
 from tests.support import harness
 from tests.support.covering_set import COVERING_SET
@@ -40,6 +42,14 @@ def test_no_kernel_spills_or_overwrites_an_operand_in_flight(covered):
     assert cubin.stack_bytes(code) <= allowed
     if harness.Launch.of(spec).name in ("LazyPreNorm", "attention", "attention_backward", "sweep"):
         assert not overwritten_operands(sass_of(code))  # Only these feed WGMMA from registers.
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("platform", [HOPPER, *PORTABLE.values()], ids=lambda each: each.target)
+@pytest.mark.parametrize("dimensions", [(1,), (2,), (1,) * 4, (2,) * 4, (1, 2) * 3], ids=str)
+def test_no_mix_of_column_sums_and_sample_sums_spills(dimensions, platform):
+    spec = FinishSumsSpec(tuple(("float32", each) for each in dimensions), platform)
+    assert not cubin.stack_bytes(compiling.compile_object(spec))
 
 
 @pytest.mark.slow
