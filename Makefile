@@ -29,9 +29,11 @@ test-gpu: $(READY)
 	$(BIN)/python $(PYTEST) -m gpu --require-gpu
 
 # Without its own allocation for each tensor, an overrun would land inside PyTorch's pool unseen.
+# The host's backtraces would keep Python's frames, and so every tensor, until the GPU is full.
 sanitize: $(READY)
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --report-api-errors no \
-		--error-exitcode 1 --kernel-name kns=normfuse $(BIN)/python -m pytest -m sanitize --require-gpu
+		--error-exitcode 1 --kernel-name kns=normfuse --show-backtrace device \
+		$(BIN)/python -m pytest -m "sanitize and gpu" --require-gpu
 
 # The replays and the timings need the GPU to themselves.
 ALONE := tests/stress/test_replays.py tests/stress/test_scale.py
