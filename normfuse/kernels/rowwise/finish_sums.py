@@ -98,7 +98,7 @@ def _finish(
             total.value += Float32(cutlass.select_(row < rows, value, Float32(0)))
     shared[lane, warp] = total.value
     cute.arch.sync_threads()
-    if spans_warp:
+    if spans_warp:  # Sums by sample would spill on the general path below.
         with only_if((warp == 0) & (left + lane < columns)):
             output[column] = _sum_of_warps(shared, lane).to(output.element_type)
         return
