@@ -17,7 +17,7 @@ class Toolchain(NamedTuple):
         """It says whether its machine code was checked for overwritten operands, and run with
         yields.
         """
-        return self.dsl in ("4.8.0", "4.8.1", "4.9.0") and self.cuda == "13.4"
+        return self.dsl in ("4.8.0", "4.8.1", "4.9.0", "4.9.1") and self.cuda == "13.4"
 
 
 def loaded() -> Toolchain:
